@@ -1,0 +1,140 @@
+//! Reads whose bodies are streamed, bounded in time and never logged.
+
+use std::{pin::Pin, time::Duration};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt as _, Limited};
+use kube::client::Body;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, Sleep, timeout};
+
+use super::Cluster;
+use crate::backoff::retry_after;
+
+/// For a whole response that is not a list or a watch.
+const SMALL_REQUEST_DEADLINE: Duration = Duration::from_secs(10);
+const MAX_SMALL_BODY: usize = 8 << 20;
+
+/// Why a request to the API server failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ApiError {
+    #[error("the API server answered {code}: {message}")]
+    Status { code: u16, message: String, retry_after: Option<Duration> },
+    #[error("cannot reach the API server: {0}")]
+    Unreachable(String),
+    #[error("the connection to the API server broke: {0}")]
+    Cut(String),
+    #[error("the API server did not answer in time")]
+    Stalled,
+    #[error("the API server's answer makes no sense: {0}")]
+    Malformed(String),
+    /// The server does not serve the resource.
+    #[error("{0}")]
+    NotServed(String),
+}
+
+impl ApiError {
+    pub fn code(&self) -> Option<u16> {
+        if let Self::Status { code, .. } = self { Some(*code) } else { None }
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
+    }
+
+    /// Reads a `Status` body. Any other body is left out, since it might hold objects.
+    pub(crate) fn from_status(http_code: Option<u16>, body: &[u8], header_pause: Option<Duration>) -> Self {
+        let status: kube::core::Status = serde_json::from_slice(body).unwrap_or_default();
+        let code = http_code.unwrap_or(status.code);
+        let body_pause = status.details.map(|details| details.retry_after_seconds.min(3600)).filter(|secs| *secs > 0);
+        let message = match http::StatusCode::from_u16(code).ok().and_then(|code| code.canonical_reason()) {
+            Some(reason) if status.message.is_empty() => reason.to_owned(),
+            _ => status.message,
+        };
+        let retry_after = header_pause.or(body_pause.map(|seconds| Duration::from_secs(seconds.into())));
+        Self::Status { code, message, retry_after }
+    }
+}
+
+/// A successful response, to be read in parts.
+pub(crate) struct Streamed {
+    cluster: Cluster,
+    generation: u64,
+    body: Body,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl Streamed {
+    /// The next part, or `None` at a clean end. Cancel-safe.
+    pub async fn chunk(&mut self, deadline: Instant) -> Result<Option<Bytes>, ApiError> {
+        if self.timer.deadline() != deadline {
+            self.timer.as_mut().reset(deadline);
+        }
+        loop {
+            tokio::select! {
+                biased;
+                frame = self.body.frame() => match frame {
+                    Some(Ok(frame)) => if let Ok(data) = frame.into_data() { return Ok(Some(data)) },
+                    Some(Err(error)) => return Err(ApiError::Cut(root_cause(&error))),
+                    None => return Ok(None),
+                },
+                () = &mut self.timer => return Err(self.cluster.stalled(self.generation)),
+            }
+        }
+    }
+}
+
+impl Cluster {
+    /// Sends a GET and waits up to `patience` for the headers.
+    pub(crate) async fn stream(&self, path: &str, accept: &str, patience: Duration) -> Result<Streamed, ApiError> {
+        let (client, generation) = {
+            let clients = self.0.clients.lock();
+            (clients.streaming.clone(), clients.generation)
+        };
+        let request = http::Request::get(path)
+            .header(http::header::ACCEPT, accept)
+            .header(http::header::USER_AGENT, concat!("crwatcher/", env!("CARGO_PKG_VERSION")))
+            .body(Body::empty())
+            .map_err(|error| ApiError::Malformed(error.to_string()))?;
+        let exchange = async {
+            let response = client.send(request).await.map_err(|error| ApiError::Unreachable(root_cause(&error)))?;
+            let (head, body) = response.into_parts();
+            if head.status.is_success() {
+                return Ok(body);
+            }
+            let body = Limited::new(body, MAX_SMALL_BODY).collect().await.unwrap_or_default().to_bytes();
+            Err(ApiError::from_status(Some(head.status.as_u16()), &body, retry_after(&head.headers)))
+        };
+        let answer = timeout(patience, exchange).await.map_err(|_| self.stalled(generation))?;
+        // kube reads a rotated token only once a minute, and a rotated CA never.
+        if matches!(answer, Err(ApiError::Status { code: 401, .. } | ApiError::Unreachable(_))) {
+            self.reconnect(generation);
+        }
+        Ok(Streamed { cluster: self.clone(), generation, body: answer?, timer: Box::pin(tokio::time::sleep(patience)) })
+    }
+
+    /// GETs a small document.
+    pub(crate) async fn fetch<T: DeserializeOwned>(&self, path: &str, accept: &str) -> Result<T, ApiError> {
+        let deadline = Instant::now() + SMALL_REQUEST_DEADLINE;
+        let mut response = self.stream(path, accept, SMALL_REQUEST_DEADLINE).await?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk(deadline).await? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_SMALL_BODY {
+                return Err(ApiError::Malformed(format!("{path} is larger than {} MiB", MAX_SMALL_BODY >> 20)));
+            }
+        }
+        serde_json::from_slice(&body).map_err(|_| ApiError::Malformed(format!("{path} is not the expected JSON")))
+    }
+
+    /// Whatever silenced one connection has probably silenced the idle ones in the pool too.
+    fn stalled(&self, generation: u64) -> ApiError {
+        self.reconnect(generation);
+        ApiError::Stalled
+    }
+}
+
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    anyhow::Chain::new(error).last().unwrap_or(error).to_string()
+}

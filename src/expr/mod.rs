@@ -1,0 +1,241 @@
+//! CEL expressions, and templates made of them.
+
+mod analysis;
+mod convert;
+mod scope;
+mod template;
+
+use std::{
+    borrow::Cow,
+    fmt,
+    marker::PhantomData,
+    str::FromStr,
+    sync::{Arc, LazyLock},
+};
+
+use cel::{Env, ExecutionError, Program, RuntimeOptions, extensions};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Deserializer, de::Error as _};
+use serde_json::Value;
+
+pub use self::{
+    scope::Scope,
+    template::{Template, ValueTemplate},
+};
+use crate::object::Path;
+
+const MAX_SOURCE_LEN: usize = 16 * 1024;
+/// Evaluation recurses, so this bounds its stack.
+const MAX_DEPTH: usize = 100;
+const MAX_ITERATIONS: u64 = 250_000;
+
+static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
+    let mut env = Env::stdlib();
+    let libraries: [fn(&mut Env) -> _; 8] = [
+        extensions::bindings,
+        extensions::encoders,
+        extensions::lists,
+        extensions::math,
+        extensions::network,
+        extensions::sets,
+        extensions::strings,
+        extensions::two_var_comprehensions,
+    ];
+    for add in libraries {
+        add(&mut env).expect("the standard extensions do not clash");
+    }
+    env.set_options(RuntimeOptions::default().with_max_iterations(MAX_ITERATIONS));
+    Arc::new(env)
+});
+
+/// Names the variables that an expression may use besides `object`, `old`, `event` and `env`, so that a
+/// misspelt one is refused when the file is read.
+pub trait Variables: Send + Sync + 'static {
+    const NAMES: &'static [&'static str];
+}
+
+impl Variables for () {
+    const NAMES: &'static [&'static str] = &[];
+}
+
+/// A compiled CEL expression. As a config field it is checked when the file is read.
+pub struct Expr<V = ()>(Arc<Compiled>, PhantomData<V>);
+
+struct Compiled {
+    source: String,
+    program: Program,
+    /// Each variable used, with the only paths of it that the expression can reach.
+    reads: Vec<(String, Vec<Path>)>,
+}
+
+/// Why an expression gave no result. It never quotes the object's values.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[error("`{expression}`: {cause}")]
+pub struct EvalError {
+    expression: String,
+    cause: String,
+}
+
+impl<V> Expr<V> {
+    pub fn source(&self) -> &str {
+        &self.0.source
+    }
+
+    /// The paths of `variable` that the expression reads.
+    pub fn paths(&self, variable: &str) -> &[Path] {
+        self.0.reads.iter().find(|(name, _)| name == variable).map_or(&[], |(_, paths)| paths)
+    }
+
+    pub fn eval(&self, scope: &Scope<'_>) -> Result<Value, EvalError> {
+        convert::to_json(&self.0.run(scope)?).map_err(|cause| self.0.error(cause))
+    }
+
+    /// Evaluates a condition. Any result but `true` or `false` is an error.
+    pub fn test(&self, scope: &Scope<'_>) -> Result<bool, EvalError> {
+        match self.0.run(scope)? {
+            cel::Value::Bool(holds) => Ok(holds),
+            other => Err(self.0.error(format!("gave a {}, not true or false", other.type_of()))),
+        }
+    }
+}
+
+impl Compiled {
+    fn new(source: &str, extra_variables: &[&str]) -> Result<Self, String> {
+        if source.len() > MAX_SOURCE_LEN {
+            return Err(format!("an expression may be {MAX_SOURCE_LEN} bytes long; this one has {}", source.len()));
+        }
+        let invalid = |cause: String| format!("invalid expression `{}`: {cause}", source.trim());
+        let program = ENV.compile(source).map_err(|errors| {
+            let first = errors.errors.first();
+            invalid(first.map_or_else(String::new, |error| format!("{} (column {})", error.msg, error.pos.1)))
+        })?;
+        let reads = analysis::reads(program.expression(), extra_variables).map_err(invalid)?;
+        Ok(Self { source: source.trim().to_owned(), program, reads })
+    }
+
+    fn run(&self, scope: &Scope<'_>) -> Result<cel::Value, EvalError> {
+        let mut context = cel::Context::with_env(ENV.clone());
+        for (name, paths) in &self.reads {
+            context.add_variable_from_value(name, scope.value(name, paths).map_err(|cause| self.error(cause))?);
+        }
+        self.program.execute(&context).map_err(|error| self.error(self.describe(error)))
+    }
+
+    fn error(&self, cause: String) -> EvalError {
+        EvalError { expression: self.source.clone(), cause }
+    }
+
+    /// The library's messages quote operands, which may be Secret values.
+    fn describe(&self, error: ExecutionError) -> String {
+        use ExecutionError as E;
+        match error {
+            E::NoSuchKey(key) if self.source.contains(key.as_str()) => format!("no such key: {key}"),
+            E::NoSuchKey(_) => "no such key".into(),
+            E::FunctionError { function, .. } => format!("`{function}` cannot take that value"),
+            E::ValuesNotComparable(a, b) => format!("cannot compare {} with {}", a.type_of(), b.type_of()),
+            E::UnsupportedBinaryOperator(name, a, b) => format!("cannot {name} {} and {}", a.type_of(), b.type_of()),
+            E::IndexOutOfBounds(_) => "index out of bounds".into(),
+            E::DivisionByZero(_) | E::RemainderByZero(_) => "division by zero".into(),
+            E::Overflow(..) => "overflow".into(),
+            E::NoSuchOverload(_)
+            | E::UnexpectedType { .. }
+            | E::UndeclaredReference(_)
+            | E::InvalidArgumentCount { .. }
+            | E::IterationBudgetExceeded { .. } => error.to_string(),
+            _ => "a value has the wrong type".into(),
+        }
+    }
+}
+
+impl<V: Variables> FromStr for Expr<V> {
+    type Err = String;
+
+    fn from_str(source: &str) -> Result<Self, String> {
+        // Users of templates write `${…}` in conditions too.
+        let source = template::whole_expression(source.trim()).unwrap_or(source);
+        Ok(Self(Arc::new(Compiled::new(source, V::NAMES)?), PhantomData))
+    }
+}
+
+impl<'de, V: Variables> Deserialize<'de> for Expr<V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        crate::settings::text(deserializer)?.parse().map_err(D::Error::custom)
+    }
+}
+
+impl<V> JsonSchema for Expr<V> {
+    fn schema_name() -> Cow<'static, str> {
+        "Expression".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        schemars::json_schema!({"type": ["string", "boolean"], "description": "A CEL expression."})
+    }
+}
+
+impl<V> Clone for Expr<V> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<V> fmt::Debug for Expr<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.source().fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::object::Object;
+
+    fn eval(source: &str) -> Result<Value, String> {
+        let spec = json!({"size": 3, "ratio": 0.5, "tags": ["a", "b"], "note": "hunter2"});
+        let object = Object::from_value(&json!({"metadata": {"name": "db", "labels": {"a/b": "c"}}, "spec": spec}));
+        source.parse::<Expr>()?.eval(&Scope::new(&object.unwrap())).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn sees_all_that_it_names() {
+        for (source, expected) in [
+            ("object.spec.size + 1", json!(4)),
+            ("object.spec.size > 2.5 && object.spec.ratio < 1", json!(true)),
+            ("has(object.spec.size) && !has(object.spec.other)", json!(true)),
+            ("object.metadata.labels['a/b']", json!("c")),
+            ("'a/b' in object.metadata.labels", json!(true)),
+            ("object.?status.?phase.orValue('none')", json!("none")),
+            ("size(object.spec)", json!(4)),
+            ("object.spec.tags.map(object, object.upperAscii()).join('-')", json!("A-B")),
+            ("object.spec[object.metadata.name == 'db' ? 'size' : 'x']", json!(3)),
+            ("old == null && type(object.spec.size) == int", json!(true)),
+            ("string(base64.decode('aGk=')).matches('^h') && math.greatest(1, 2) == 2", json!(true)),
+            ("timestamp('2020-01-01T00:00:00Z') + duration('1h')", json!("2020-01-01T01:00:00Z")),
+            ("env.CARGO_PKG_NAME", json!("crwatcher")),
+        ] {
+            assert_eq!(eval(source), Ok(expected), "{source}");
+        }
+    }
+
+    #[test]
+    fn misspellings_are_refused_with_the_right_name() {
+        assert!(eval("objcet.spec").unwrap_err().contains("did you mean `object`?"));
+        assert!(eval("object.spec.note.startswith('a')").unwrap_err().contains("unknown function `startswith`"));
+    }
+
+    #[test]
+    fn errors_never_quote_values() {
+        for source in ["int(object.spec.note)", "object.spec.note - 1", "object.spec[object.spec.note]"] {
+            assert!(!eval(source).unwrap_err().contains("hunter2"), "{source}");
+        }
+    }
+
+    #[test]
+    fn runaway_expressions_are_stopped() {
+        let error = eval("lists.range(1000).all(a, lists.range(1000).all(b, lists.range(1000).all(c, true)))");
+        assert!(error.unwrap_err().contains("budget"));
+        assert!(eval(&["1"; 500].join("+")).is_err());
+    }
+}

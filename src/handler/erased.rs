@@ -1,0 +1,94 @@
+//! Object-safe twins of the public traits.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use serde_json::Value;
+
+use super::{Context, Handler, HandlerConfig, HandlerResult, Permission, Planned, Profile, Report, Setup};
+use crate::{
+    event::Event,
+    settings::{Invalid, PluginKind},
+};
+
+pub(crate) trait AnyHandler: Send + Sync {
+    fn handle<'a>(&'a self, event: &'a Event) -> BoxFuture<'a, HandlerResult>;
+    fn handle_batch<'a>(&'a self, events: &'a [Event]) -> BoxFuture<'a, Vec<HandlerResult>>;
+    fn synced(&self) -> BoxFuture<'_, anyhow::Result<()>>;
+    fn stop(&self) -> BoxFuture<'_, ()>;
+    fn plan<'a>(&'a self, event: &'a Event) -> BoxFuture<'a, anyhow::Result<Vec<Planned>>>;
+    fn plan_orphans(&self) -> BoxFuture<'_, anyhow::Result<Vec<Planned>>>;
+    fn report(&self) -> Report;
+    fn confirm(&self) -> BoxFuture<'_, anyhow::Result<usize>>;
+}
+
+/// Wraps a handler, so that no type has both traits' methods at once.
+pub(crate) struct Erased<T>(pub T);
+
+impl<H: Handler> AnyHandler for Erased<H> {
+    fn handle<'a>(&'a self, event: &'a Event) -> BoxFuture<'a, HandlerResult> {
+        Box::pin(self.0.handle(event))
+    }
+
+    fn handle_batch<'a>(&'a self, events: &'a [Event]) -> BoxFuture<'a, Vec<HandlerResult>> {
+        Box::pin(self.0.handle_batch(events))
+    }
+
+    fn synced(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(self.0.synced())
+    }
+
+    fn stop(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.0.stop())
+    }
+
+    fn plan<'a>(&'a self, event: &'a Event) -> BoxFuture<'a, anyhow::Result<Vec<Planned>>> {
+        Box::pin(self.0.plan(event))
+    }
+
+    fn plan_orphans(&self) -> BoxFuture<'_, anyhow::Result<Vec<Planned>>> {
+        Box::pin(self.0.plan_orphans())
+    }
+
+    fn report(&self) -> Report {
+        self.0.report()
+    }
+
+    fn confirm(&self) -> BoxFuture<'_, anyhow::Result<usize>> {
+        Box::pin(self.0.confirm())
+    }
+}
+
+pub(crate) trait AnyConfig: Send + Sync {
+    fn build(&self, context: Context) -> anyhow::Result<Arc<dyn AnyHandler>>;
+    fn validate(&self, setup: &Setup<'_>) -> Result<(), Invalid>;
+    fn profile(&self) -> Profile;
+    fn permissions(&self, setup: &Setup<'_>) -> Vec<Permission>;
+    fn preview(&self, event: &Event) -> anyhow::Result<Option<Value>>;
+}
+
+impl PluginKind for dyn AnyConfig {
+    const NOUN: &'static str = "handler";
+}
+
+impl<C: HandlerConfig> AnyConfig for Erased<C> {
+    fn build(&self, context: Context) -> anyhow::Result<Arc<dyn AnyHandler>> {
+        Ok(Arc::new(Erased(self.0.build(context)?)))
+    }
+
+    fn validate(&self, setup: &Setup<'_>) -> Result<(), Invalid> {
+        self.0.validate(setup)
+    }
+
+    fn profile(&self) -> Profile {
+        self.0.profile()
+    }
+
+    fn permissions(&self, setup: &Setup<'_>) -> Vec<Permission> {
+        self.0.permissions(setup)
+    }
+
+    fn preview(&self, event: &Event) -> anyhow::Result<Option<Value>> {
+        self.0.preview(event)
+    }
+}

@@ -1,0 +1,40 @@
+use std::path::PathBuf;
+
+use anyhow::Context as _;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, de::Error as _};
+use serde_json::Value;
+
+/// Where a secret value comes from: `{file: PATH}` or `{env: NAME}`.
+#[derive(Clone, Debug, PartialEq, Eq, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Credential {
+    File(PathBuf),
+    Env(String),
+}
+
+impl Credential {
+    /// The current value, without a final line break. A file is read on each call, so a rotation is seen at once.
+    pub fn read(&self) -> anyhow::Result<String> {
+        let mut value = match self {
+            Self::File(path) => {
+                std::fs::read_to_string(path).with_context(|| format!("cannot read credential file {}", path.display()))
+            }
+            // The error would quote a value that is not Unicode.
+            Self::Env(name) => std::env::var(name).ok().with_context(|| format!("variable {name} is not set")),
+        }?;
+        value.truncate(value.trim_end_matches(['\r', '\n']).len());
+        Ok(value)
+    }
+}
+
+/// By hand, since a derived error would quote a secret that was written inline.
+impl<'de> Deserialize<'de> for Credential {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let value = Value::deserialize(deserializer)?;
+        let only = |key| value.as_object().filter(|map| map.len() == 1)?.get(key)?.as_str();
+        (only("file").map(|path| Self::File(path.into())))
+            .or_else(|| only("env").map(|name| Self::Env(name.into())))
+            .ok_or_else(|| D::Error::custom("give a credential as `{file: PATH}` or `{env: NAME}`, never inline"))
+    }
+}

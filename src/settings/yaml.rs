@@ -1,0 +1,146 @@
+//! Reads a YAML file, and finds the line of a fault in it.
+
+use std::{fmt, io::Read as _, path::Path};
+
+use encoding_rs_io::DecodeReaderBytes;
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
+};
+use serde_json::Value;
+use serde_saphyr::{Options, Spanned};
+
+use super::{Invalid, from_value};
+
+const MAX_FILE_LEN: u64 = 8 << 20;
+const MAX_DEPTH: usize = 64;
+
+/// A file that cannot be used. The command line exits with status 2 for it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct FileError(pub String);
+
+/// The one document of a YAML file.
+pub struct YamlFile {
+    name: String,
+    text: String,
+    value: Value,
+}
+
+impl YamlFile {
+    pub fn read(path: &Path) -> Result<Self, FileError> {
+        let name = path.display().to_string();
+        let mut text = String::new();
+        std::fs::File::open(path)
+            .and_then(|file| DecodeReaderBytes::new(file).take(MAX_FILE_LEN + 1).read_to_string(&mut text))
+            .map_err(|error| FileError(format!("cannot read {name}: {error}")))?;
+        Self::new(&name, text)
+    }
+
+    /// `name` stands for the file in messages.
+    pub fn new(name: &str, text: String) -> Result<Self, FileError> {
+        if text.len() as u64 > MAX_FILE_LEN {
+            return Err(FileError(format!("{name}: the file is larger than the limit of {} MiB", MAX_FILE_LEN >> 20)));
+        }
+        let mut documents: Vec<Value> =
+            serde_saphyr::from_multiple_with_options(&text, options()).map_err(|error| {
+                let place = error.location().map_or_else(String::new, |at| format!(":{}:{}", at.line(), at.column()));
+                let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+                FileError(format!("{name}{place}: invalid YAML: {cause}"))
+            })?;
+        documents.retain(|document| !document.is_null());
+        match (documents.pop(), documents.is_empty()) {
+            (Some(value), true) => Ok(Self { name: name.to_owned(), text, value }),
+            (Some(_), false) => Err(FileError(format!("{name}: expected one YAML document; remove the second `---`"))),
+            (None, _) => Err(FileError(format!("{name}: the file is empty"))),
+        }
+    }
+
+    pub fn value(&self) -> &Value {
+        &self.value
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
+        from_value(self.value.clone(), Vec::new).map_err(|invalid| self.error(&invalid))
+    }
+
+    /// Names the file, line and column. The line is not quoted, since it may hold a credential.
+    pub fn error(&self, invalid: &Invalid) -> FileError {
+        let documents: Vec<Outline> =
+            serde_saphyr::from_multiple_with_options(&self.text, options()).unwrap_or_default();
+        let mut outline = documents.iter().find(|outline| !outline.0.is_empty());
+        let (mut line, mut column) = (1, 1);
+        for key in &invalid.path {
+            let Some((name, inner)) = outline.and_then(|outline| outline.0.iter().find(|(name, _)| name.value == *key))
+            else {
+                break;
+            };
+            (line, column, outline) = (name.defined.line(), name.defined.column(), Some(inner));
+        }
+        let cause: String = invalid.to_string().chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
+        FileError(format!("{}:{line}:{column}: {cause}", self.name))
+    }
+}
+
+fn options() -> Options {
+    serde_saphyr::options! {
+        // `no` and `on` are names, and `0644` is neither six hundred nor a float.
+        strict_booleans: true,
+        leading_zero_numbers_as_strings: true,
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_nodes: 1_000_000,
+            max_events: 2_000_000,
+            // One anchor shared by hundreds of watchers is normal; the totals stop a bomb.
+            enforce_alias_anchor_ratio: false,
+        },
+    }
+}
+
+/// The keys and list positions of a value, with their places in the file.
+struct Outline(Vec<(Spanned<String>, Outline)>);
+
+impl<'de> Deserialize<'de> for Outline {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Outline(Vec::new()))
+    }
+}
+
+macro_rules! scalars {
+    ($($method:ident($($value:ty)?)),*) => {
+        $(fn $method<E>(self $(, _: $value)?) -> Result<Self, E> { Ok(self) })*
+    };
+}
+
+impl<'de> Visitor<'de> for Outline {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    scalars!(
+        visit_unit(),
+        visit_none(),
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element::<Spanned<Self>>()? {
+            self.0.push((Spanned::new(self.0.len().to_string(), item.referenced, item.defined), item.value));
+        }
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some(entry) = entries.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
+}
