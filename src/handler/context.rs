@@ -2,7 +2,10 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -94,13 +97,16 @@ pub(crate) struct WatcherLink {
     pub name: Arc<str>,
     pub selection: Selection,
     pub resource: RwLock<Option<Resource>>,
+    /// Set by the watcher, as [`Setup::whole_objects`](super::Setup::whole_objects).
+    pub whole_objects: AtomicBool,
     pub signals: mpsc::UnboundedSender<(usize, Signal)>,
 }
 
 impl WatcherLink {
     pub fn new(name: &str, selection: Selection) -> (Arc<Self>, mpsc::UnboundedReceiver<(usize, Signal)>) {
         let (signals, receiver) = mpsc::unbounded_channel();
-        (Arc::new(Self { name: name.into(), selection, resource: RwLock::default(), signals }), receiver)
+        let (resource, whole_objects) = Default::default();
+        (Arc::new(Self { name: name.into(), selection, resource, whole_objects, signals }), receiver)
     }
 }
 
@@ -146,6 +152,11 @@ impl Context {
     pub fn resource(&self) -> anyhow::Result<Resource> {
         let resource = self.0.watcher.resource.read().clone();
         resource.with_context(|| format!("{} has not been found on the server", self.watched().resource))
+    }
+
+    /// Whether events carry whole objects, rather than only metadata or kept paths.
+    pub fn whole_objects(&self) -> bool {
+        self.0.watcher.whole_objects.load(Ordering::Relaxed)
     }
 
     /// How the handler is run, with the file's overrides.
