@@ -9,6 +9,7 @@ pub mod handler;
 pub mod handlers;
 pub mod object;
 mod ownership;
+pub mod reconcile;
 pub mod settings;
 pub mod source;
 
