@@ -12,6 +12,7 @@ mod ownership;
 pub mod reconcile;
 pub mod settings;
 pub mod source;
+pub mod transport;
 
 pub use self::{
     event::{Cause, Event, EventId, EventType},

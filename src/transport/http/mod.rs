@@ -1,0 +1,18 @@
+//! HTTP calls, and the config blocks that describe them.
+//!
+//! Use [`Endpoint`] to POST JSON and get JSON back. For more, put [`UrlTemplate`], [`Headers`], [`Auth`] and
+//! [`ClientTls`] in your own config struct, and send a [`Request`] with a [`Client`].
+
+mod client;
+mod endpoint;
+mod message;
+mod settings;
+
+pub use reqwest::{Method, StatusCode, Url};
+
+pub use self::{
+    client::Client,
+    endpoint::Endpoint,
+    message::{Request, Response},
+    settings::{Auth, ClientTls, Headers, HttpMethod, UrlTemplate, parse_url},
+};

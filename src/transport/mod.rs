@@ -1,0 +1,10 @@
+//! Plumbing for handlers: HTTP calls, child processes and listeners.
+
+pub mod http;
+pub mod process;
+mod reply;
+mod rotating;
+pub mod server;
+mod text;
+
+pub use self::{reply::Reply, text::excerpt};

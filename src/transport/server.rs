@@ -1,0 +1,149 @@
+//! Serves an axum router, plain or over TLS.
+
+use std::{net::SocketAddr, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, anyhow, bail};
+use axum::{Extension, Router, extract::ConnectInfo};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use rustls::{
+    RootCertStore, ServerConfig,
+    pki_types::{PrivateKeyDer, pem::PemObject as _},
+    server::WebPkiClientVerifier,
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::rotating::{Pem, Rotating, TlsFiles};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Also how long an idle connection is kept.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long open requests may go on after a stop.
+const DRAIN: Duration = Duration::from_secs(2);
+/// Further callers wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 512;
+
+/// A listener's certificate. The files are read again when they change.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct ServerTls {
+    /// The PEM file with the certificate chain.
+    pub cert: PathBuf,
+    /// The PEM file with the private key.
+    pub key: PathBuf,
+    /// A PEM file of CAs. If set, callers need a certificate that one of them signed.
+    pub client_ca: Option<PathBuf>,
+}
+
+/// A bound listener. Routes can extract the caller's `ConnectInfo<SocketAddr>`.
+pub struct Server {
+    listener: TcpListener,
+    tls: Option<Rotating<ServerConfig>>,
+}
+
+impl Server {
+    pub async fn bind(address: SocketAddr, tls: Option<&ServerTls>) -> anyhow::Result<Self> {
+        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        Self::new(listener, tls)
+    }
+
+    /// Fails if the TLS files cannot be used.
+    pub fn new(listener: TcpListener, tls: Option<&ServerTls>) -> anyhow::Result<Self> {
+        let tls = tls.cloned().map(|tls| Rotating::new([tls.client_ca, Some(tls.cert), Some(tls.key)], server_config));
+        tls.as_ref().map(Rotating::get).transpose()?;
+        Ok(Self { listener, tls })
+    }
+
+    pub fn local_addr(&self) -> std::io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Serves until `stop`, then gives open requests two seconds. Dropping the future closes everything at once.
+    pub async fn serve(self, router: Router, stop: CancellationToken) {
+        let mut connections = JoinSet::new();
+        loop {
+            let accepted = tokio::select! {
+                () = stop.cancelled() => break,
+                Some(_) = connections.join_next() => continue,
+                accepted = self.listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
+            };
+            let tls = self.tls.as_ref().map(Rotating::get).transpose();
+            match accepted.map_err(anyhow::Error::from).and_then(|accepted| Ok((accepted, tls?))) {
+                Ok(((stream, peer), tls)) => {
+                    let (router, stop) = (router.clone().layer(Extension(ConnectInfo(peer))), stop.clone());
+                    connections.spawn(async move {
+                        if let Err(error) = connection(stream, tls, router, stop).await {
+                            tracing::debug!(%peer, "a connection failed: {error:#}");
+                        }
+                    });
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error:#}");
+                    sleep(Duration::from_millis(500)).await;
+                }
+            }
+        }
+        drop(self.listener);
+        _ = timeout(DRAIN, async { while connections.join_next().await.is_some() {} }).await;
+    }
+}
+
+async fn connection(
+    stream: TcpStream,
+    tls: Option<Arc<ServerConfig>>,
+    router: Router,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    stream.set_nodelay(true)?;
+    let Some(tls) = tls else { return requests(stream, router, stop).await };
+    let handshake = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(tls).accept(stream));
+    requests(handshake.await.context("no TLS handshake")??, router, stop).await
+}
+
+async fn requests(
+    stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    router: Router,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
+    if let Some(result) = stop.run_until_cancelled(connection.as_mut()).await {
+        return Ok(result?);
+    }
+    connection.as_mut().graceful_shutdown();
+    Ok(connection.await?)
+}
+
+fn server_config(files: &TlsFiles<Pem>) -> anyhow::Result<ServerConfig> {
+    let [client_ca, Some(cert), Some(key)] = files else { bail!("a listener needs a certificate and a key") };
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let verifier = match client_ca {
+        Some(ca) => {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(ca.certificates()?);
+            let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build();
+            verifier.with_context(|| format!("cannot use {}", ca.path.display()))?
+        }
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
+    let private = PrivateKeyDer::from_pem_slice(key.text.as_bytes())
+        .map_err(|_| anyhow!("{} holds no unencrypted PEM private key", key.path.display()))?;
+    ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(cert.certificates()?, private)
+        .with_context(|| format!("cannot use {} with {}", cert.path.display(), key.path.display()))
+}
