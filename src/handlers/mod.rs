@@ -1,12 +1,17 @@
 //! The built-in handlers. They use the public API alone, so an outside crate can do all that they do.
 
+pub mod exec;
 pub mod stdout;
+pub mod webhook;
 
 use crate::Registry;
 
 impl Registry {
     /// A registry with everything that the `crwatcher` binary has.
     pub fn builtin() -> Self {
-        Self::default().handler::<stdout::StdoutConfig>("stdout")
+        Self::default()
+            .handler::<stdout::StdoutConfig>("stdout")
+            .handler::<webhook::WebhookConfig>("webhook")
+            .handler::<exec::ExecConfig>("exec")
     }
 }

@@ -11,6 +11,7 @@ use hyper_util::{
 };
 use rustls::{
     RootCertStore, ServerConfig,
+    crypto::CryptoProvider,
     pki_types::{PrivateKeyDer, pem::PemObject as _},
     server::WebPkiClientVerifier,
 };
@@ -129,7 +130,7 @@ async fn requests(
 
 fn server_config(files: &TlsFiles<Pem>) -> anyhow::Result<ServerConfig> {
     let [client_ca, Some(cert), Some(key)] = files else { bail!("a listener needs a certificate and a key") };
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = CryptoProvider::get_default().context("no TLS provider is installed")?.clone();
     let verifier = match client_ca {
         Some(ca) => {
             let mut roots = RootCertStore::empty();

@@ -42,6 +42,12 @@ impl<V: Variables> Text<V> {
     }
 }
 
+impl<V> Text<V> {
+    fn is_fixed(&self) -> bool {
+        !matches!(self, Self::Template(template) if template.literal().is_none())
+    }
+}
+
 fn text_schema(generator: &mut SchemaGenerator) -> Schema {
     let forms = [generator.subschema_for::<Template>(), generator.subschema_for::<Credential>()];
     schemars::json_schema!({"anyOf": forms})
@@ -71,6 +77,11 @@ impl<V> UrlTemplate<V> {
         let mut url = parse_url(&template.render_url(scope)?)?;
         _ = url.set_password(url.password().map(|_| "***"));
         Ok(url.into())
+    }
+
+    /// Whether it is the same for every object.
+    pub fn is_fixed(&self) -> bool {
+        self.text.is_fixed()
     }
 
     pub fn credential(&self) -> Option<&Credential> {
@@ -139,6 +150,11 @@ impl<V> Headers<V> {
             _ => Ok((name.to_string(), "***".to_owned())),
         };
         self.0.iter().map(shown).collect()
+    }
+
+    /// Whether they are the same for every object.
+    pub fn is_fixed(&self) -> bool {
+        self.0.iter().all(|(_, text)| text.is_fixed())
     }
 
     pub fn contains(&self, name: &HeaderName) -> bool {

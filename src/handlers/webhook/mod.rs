@@ -1,0 +1,245 @@
+//! Sends each event to an HTTP endpoint.
+
+mod payload;
+mod signature;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use http::{HeaderName, header::CONTENT_TYPE};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json, value::RawValue};
+use tokio::time::Instant;
+
+use self::{
+    payload::{Format, Payload},
+    signature::Signature,
+};
+use crate::{
+    Context, Event, Failure, Handler, HandlerConfig, HandlerResult, Profile,
+    expr::{Scope, ValueTemplate},
+    handler::Setup,
+    settings::Invalid,
+    transport::{
+        Reply,
+        http::{Auth, Client, ClientTls, Headers, HttpMethod, Method, Request, Response, UrlTemplate},
+    },
+};
+
+const WEBHOOK_ID: HeaderName = HeaderName::from_static("webhook-id");
+const MAX_REPLY: usize = 1 << 20;
+
+/// Sends each event to an HTTP endpoint.
+#[derive(JsonSchema)]
+#[schemars(transparent)]
+pub struct WebhookConfig(Arc<Settings>);
+
+/// Sends each event to an HTTP endpoint.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(inline)]
+struct Settings {
+    /// A template, or a credential that holds the whole URL.
+    url: UrlTemplate,
+    /// POST by default. GET and HEAD send no body.
+    #[serde(default)]
+    method: HttpMethod,
+    /// Each value is a template or a credential.
+    #[serde(default)]
+    headers: Headers,
+    auth: Option<Auth>,
+    #[serde(default)]
+    tls: ClientTls,
+    #[serde(default)]
+    format: Format,
+    /// What to send instead of the event.
+    body: Option<ValueTemplate>,
+    signature: Option<Signature>,
+}
+
+impl<'de> Deserialize<'de> for WebhookConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Arc::deserialize(deserializer).map(Self)
+    }
+}
+
+impl Settings {
+    fn has_body(&self) -> bool {
+        !matches!(self.method, HttpMethod::Get | HttpMethod::Head)
+    }
+
+    fn payload<'a>(&'a self, cluster_id: &'a str) -> Payload<'a> {
+        Payload { format: self.format, template: self.body.as_ref(), cluster_id }
+    }
+
+    fn request(&self, event: &Event) -> Result<Request, Failure> {
+        let scope = Scope::from(event);
+        self.headers.apply(&scope, Request::new(self.method, self.url.render(&scope)?))
+    }
+}
+
+impl HandlerConfig for WebhookConfig {
+    type Handler = Webhook;
+
+    fn validate(&self, _: &Setup<'_>) -> Result<(), Invalid> {
+        let settings = &self.0;
+        if !settings.has_body() && (settings.body.is_some() || settings.format != Format::Json) {
+            return Err(Invalid::at("method", "this method sends no body, so `body` and `format` would do nothing"));
+        }
+        if settings.auth.is_some() && settings.headers.contains(&http::header::AUTHORIZATION) {
+            return Err(Invalid::at("auth", "give either `auth` or an Authorization header"));
+        }
+        Ok(())
+    }
+
+    /// We keep the time ourselves, so that the requests of a batch that were answered count as accepted.
+    fn profile(&self) -> Profile {
+        Profile { timeout_grace: Duration::from_secs(1), ..Profile::default() }
+    }
+
+    fn build(&self, context: Context) -> anyhow::Result<Webhook> {
+        let client = Client::new(&self.0.tls, self.0.auth.as_ref());
+        let webhook = Webhook { settings: self.0.clone(), client, context };
+        // No reason to stop: another container may be about to write the file, and events wait meanwhile.
+        if let Err(error) = webhook.check() {
+            tracing::warn!(watcher = webhook.context.watcher(), handler = webhook.context.name(), "{error:#}");
+        }
+        Ok(webhook)
+    }
+
+    fn preview(&self, event: &Event) -> anyhow::Result<Option<Value>> {
+        let (settings, scope) = (&self.0, Scope::from(event));
+        let mut body = Vec::new();
+        settings.payload("test").write(event, &mut body)?;
+        Ok(Some(json!({
+            "method": Method::from(settings.method).as_str(),
+            "url": settings.url.preview(&scope)?,
+            "headers": settings.headers.preview(&scope)?,
+            "body": settings.has_body().then(|| serde_json::from_slice::<Value>(&body)).transpose()?,
+        })))
+    }
+}
+
+pub struct Webhook {
+    settings: Arc<Settings>,
+    client: Client,
+    context: Context,
+}
+
+/// The events of a batch whose URL and headers came out the same.
+struct Group {
+    request: Request,
+    positions: Vec<usize>,
+    /// A JSON array, not yet closed.
+    body: Vec<u8>,
+}
+
+impl Webhook {
+    fn check(&self) -> anyhow::Result<()> {
+        let Settings { url, headers, signature, .. } = &*self.settings;
+        for credential in headers.credentials().chain(url.credential()) {
+            credential.read()?;
+        }
+        signature.as_ref().map(Signature::check).transpose()?;
+        self.client.check()
+    }
+
+    async fn send_one(&self, event: &Event) -> HandlerResult {
+        let (request, mut body) = (self.settings.request(event)?, Vec::new());
+        self.settings.payload(self.context.cluster_id()).write(event, &mut body).map_err(Failure::reject)?;
+        let content_type = request.headers().get(CONTENT_TYPE);
+        if content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/plain")) {
+            body = serde_json::from_slice::<String>(&body).map_or(body, String::into_bytes);
+        }
+        let response = self.send(request.timeout(self.context.timeout()), &[event], body).await?;
+        Ok(Reply::parse(self.reply(&response)?).unwrap_or_default().outcome(self.context.profile()))
+    }
+
+    /// Also gives a first result for each event: a failure, where it cannot be sent at all.
+    fn group(&self, events: &[Event]) -> (Vec<Group>, Vec<HandlerResult>) {
+        let payload = self.settings.payload(self.context.cluster_id());
+        let is_one_group = self.settings.url.is_fixed() && self.settings.headers.is_fixed();
+        let (mut groups, mut item) = (Vec::<Group>::new(), Vec::new());
+        let mut place = |(position, event)| {
+            item.clear();
+            payload.write(event, &mut item).map_err(Failure::reject)?;
+            let mut index = 0;
+            if groups.is_empty() || !is_one_group {
+                let request = self.settings.request(event)?;
+                let is_same = |other: &Request| other.url() == request.url() && other.headers() == request.headers();
+                index = groups.iter().position(|group| is_same(&group.request)).unwrap_or(groups.len());
+                if index == groups.len() {
+                    groups.push(Group { request, positions: Vec::new(), body: Vec::new() });
+                }
+            }
+            let Group { positions, body, .. } = &mut groups[index];
+            body.push(if positions.is_empty() { b'[' } else { b',' });
+            body.extend_from_slice(&item);
+            positions.push(position);
+            Err(Failure::retry("the batch timed out before this event was sent"))
+        };
+        let results = events.iter().enumerate().map(&mut place).collect();
+        (groups, results)
+    }
+
+    async fn send_group(&self, request: Request, events: &[&Event], body: Vec<u8>) -> Result<Vec<Reply>, Failure> {
+        let response = self.send(request, events, body).await?;
+        let json = self.reply(&response)?;
+        let for_all = Reply::parse(json).unwrap_or_default();
+        let items: Vec<&RawValue> = serde_json::from_slice(json).unwrap_or_default();
+        let with_id = |reply: Reply| Some((reply.get("id")?.as_str()?.to_owned(), reply));
+        let by_id: HashMap<_, _> =
+            items.iter().filter_map(|item| with_id(Reply::parse(item.get().as_bytes())?)).collect();
+        Ok(events.iter().map(|event| by_id.get(&event.id.to_string()).unwrap_or(&for_all).clone()).collect())
+    }
+
+    async fn send(&self, request: Request, events: &[&Event], body: Vec<u8>) -> Result<Response, Failure> {
+        let (id, has_body) = (payload::message_id(events), self.settings.has_body());
+        let objects = || events.iter().flat_map(|event| event.old.iter().chain([&event.object]));
+        let is_confidential = objects().any(|object| object.is_revealed_secret());
+        let mut request = request.header(WEBHOOK_ID, &id)?.confidential(is_confidential).max_response(MAX_REPLY);
+        if let Some(signature) = &self.settings.signature {
+            request = signature.apply(request, &id, if has_body { &body } else { &[] })?;
+        }
+        if has_body {
+            request = request.body(self.settings.format.content_type(self.context.profile().batch.is_some()), body);
+        }
+        self.client.send(request).await?.success()
+    }
+
+    /// An answer that is too long to read is a fault only where it was meant to be acted on.
+    fn reply<'a>(&self, response: &'a Response) -> anyhow::Result<&'a [u8]> {
+        let profile = self.context.profile();
+        response.body().or_else(|error| if profile.status || profile.finalizer { Err(error) } else { Ok(&[]) })
+    }
+}
+
+impl Handler for Webhook {
+    async fn handle(&self, event: &Event) -> HandlerResult {
+        // A receiver of batches expects an array even when an event is tried alone.
+        match self.context.profile().batch {
+            Some(_) => self.handle_batch(std::slice::from_ref(event)).await.remove(0),
+            None => self.send_one(event).await,
+        }
+    }
+
+    async fn handle_batch(&self, events: &[Event]) -> Vec<HandlerResult> {
+        let (start, (groups, mut results)) = (Instant::now(), self.group(events));
+        let mut spent = Duration::ZERO;
+        for Group { request, positions, mut body } in groups {
+            let time_left = self.context.timeout().map(|timeout| timeout.saturating_sub(spent));
+            if time_left == Some(Duration::ZERO) {
+                break;
+            }
+            body.push(b']');
+            let members: Vec<_> = positions.iter().map(|position| &events[*position]).collect();
+            let replies = self.send_group(request.timeout(time_left), &members, body).await;
+            for (index, position) in positions.into_iter().enumerate() {
+                let outcome = replies.as_ref().map(|replies| replies[index].outcome(self.context.profile()));
+                results[position] = outcome.map_err(Failure::clone);
+            }
+            spent = start.elapsed();
+        }
+        results
+    }
+}
