@@ -99,9 +99,9 @@ impl Event {
         }
     }
 
-    pub(crate) fn reveal(&mut self) {
-        self.object = self.object.revealed().clone();
-        self.old = self.old.as_ref().map(|old| old.revealed().clone());
+    pub(crate) fn revealed(self) -> Self {
+        let reveal = |object: Object| object.revealed().clone();
+        Self { object: reveal(self.object), old: self.old.map(reveal), ..self }
     }
 }
 

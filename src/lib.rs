@@ -2,21 +2,31 @@
 #![allow(dead_code, unused_imports)]
 
 pub mod backoff;
+mod cli;
 pub mod cluster;
+mod config;
+mod dispatch;
+mod engine;
 mod event;
 pub mod expr;
 pub mod handler;
 pub mod handlers;
+mod ledger;
+mod manager;
 pub mod object;
 mod ownership;
 pub mod reconcile;
 pub mod settings;
 pub mod source;
+mod state;
 pub mod transport;
+mod watcher;
 
 pub use self::{
+    cli::main,
     event::{Cause, Event, EventId, EventType},
     handler::{Context, Failure, Handler, HandlerConfig, HandlerResult, Outcome, Profile},
     object::{Key, Object},
     settings::Registry,
+    watcher::{Events, Watcher},
 };

@@ -1,7 +1,8 @@
 //! Which objects this replica may act on, and until when.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::object::Key;
@@ -19,13 +20,26 @@ pub(crate) struct Ownership {
 pub(crate) struct Term {
     /// It leads until this time on its own monotonic clock. A frozen process finds that passed when it wakes.
     pub until: Option<Instant>,
-    /// What the leader last noted on the Lease; while leading, what the previous one left there.
-    pub progress: Option<Progress>,
+    /// What another leader last noted on the Lease. At a takeover it is what that leader left there.
+    pub progress: Option<Arc<Progress>>,
+    /// Counts the writes of other leaders that we have seen happen. One that was there before us does not count.
+    pub notes: u64,
 }
 
-/// How far every handler has got: for each watcher and each namespace that it watches ("" for all), a
-/// resourceVersion up to which all events were accepted.
-pub(crate) type Progress = std::collections::BTreeMap<String, std::collections::BTreeMap<String, u64>>;
+/// How far the leader has got, for each handler and each namespace that its watcher watches apart.
+pub(crate) type Progress = std::collections::BTreeMap<String, Mark>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Mark {
+    /// Every event up to this resourceVersion has been accepted.
+    pub version: u64,
+    /// Nothing was owed, and the watch was healthy.
+    pub caught_up: bool,
+    /// Failing objects, of which the other fields say nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<Key>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Shard {
@@ -39,7 +53,13 @@ impl Ownership {
     }
 
     pub fn owns(&self, key: &Key) -> bool {
-        self.shard.is_none_or(|shard| shard_of(key, shard.count) == shard.index)
+        self.shard.is_none_or(|shard| shard.owns(key))
+    }
+}
+
+impl Shard {
+    pub fn owns(self, key: &Key) -> bool {
+        shard_of(key, self.count) == self.index
     }
 }
 

@@ -2,10 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     time::Duration,
 };
 
@@ -21,6 +18,9 @@ use crate::{
     ownership::Ownership,
     source::{Selection, Sources},
 };
+
+/// What the default finalizer names start with. Released objects carry these, so it cannot change.
+pub(crate) const FINALIZER_PREFIX: &str = "crwatcher.io/";
 
 /// What all handlers and sections of a process share. Cloning is cheap.
 #[derive(Clone, Default)]
@@ -97,15 +97,18 @@ pub(crate) struct WatcherLink {
     pub name: Arc<str>,
     pub selection: Selection,
     pub resource: RwLock<Option<Resource>>,
-    /// Set by the watcher, as [`Setup::whole_objects`](super::Setup::whole_objects).
-    pub whole_objects: AtomicBool,
+    pub whole_objects: bool,
     pub signals: mpsc::UnboundedSender<(usize, Signal)>,
 }
 
 impl WatcherLink {
-    pub fn new(name: &str, selection: Selection) -> (Arc<Self>, mpsc::UnboundedReceiver<(usize, Signal)>) {
+    pub fn new(
+        name: &str,
+        selection: Selection,
+        whole_objects: bool,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<(usize, Signal)>) {
         let (signals, receiver) = mpsc::unbounded_channel();
-        let (resource, whole_objects) = Default::default();
+        let resource = RwLock::default();
         (Arc::new(Self { name: name.into(), selection, resource, whole_objects, signals }), receiver)
     }
 }
@@ -156,7 +159,7 @@ impl Context {
 
     /// Whether events carry whole objects, rather than only metadata or kept paths.
     pub fn whole_objects(&self) -> bool {
-        self.0.watcher.whole_objects.load(Ordering::Relaxed)
+        self.0.watcher.whole_objects
     }
 
     /// How the handler is run, with the file's overrides.
@@ -220,11 +223,11 @@ impl Profile {
     /// Fills in the default finalizer name, shortened with a digest where the names do not fit or are not allowed.
     pub(crate) fn named(mut self, watcher: &str, handler: &str) -> Self {
         let whole = format!("{watcher}.{handler}");
-        self.finalizer_name.get_or_insert_with(|| match format!("crwatcher.io/{whole}") {
+        self.finalizer_name.get_or_insert_with(|| match format!("{FINALIZER_PREFIX}{whole}") {
             name if crate::source::is_qualified_name(&name) => name,
             _ => {
                 let readable: String = whole.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
-                format!("crwatcher.io/{readable}{:016x}", xxhash_rust::xxh3::xxh3_64(whole.as_bytes()))
+                format!("{FINALIZER_PREFIX}{readable}{:016x}", xxhash_rust::xxh3::xxh3_64(whole.as_bytes()))
             }
         });
         self

@@ -61,10 +61,19 @@ impl<H: Handler> AnyHandler for Erased<H> {
 
 pub(crate) trait AnyConfig: Send + Sync {
     fn build(&self, context: Context) -> anyhow::Result<Arc<dyn AnyHandler>>;
-    fn validate(&self, setup: &Setup<'_>) -> Result<(), Invalid>;
     fn profile(&self) -> Profile;
-    fn permissions(&self, setup: &Setup<'_>) -> Vec<Permission>;
-    fn preview(&self, event: &Event) -> anyhow::Result<Option<Value>>;
+
+    fn validate(&self, _setup: &Setup<'_>) -> Result<(), Invalid> {
+        Ok(())
+    }
+
+    fn permissions(&self, _setup: &Setup<'_>) -> Vec<Permission> {
+        Vec::new()
+    }
+
+    fn preview(&self, _event: &Event) -> anyhow::Result<Option<Value>> {
+        Ok(None)
+    }
 }
 
 impl PluginKind for dyn AnyConfig {
@@ -90,5 +99,24 @@ impl<C: HandlerConfig> AnyConfig for Erased<C> {
 
     fn preview(&self, event: &Event) -> anyhow::Result<Option<Value>> {
         self.0.preview(event)
+    }
+}
+
+/// The config of a handler that was made in code.
+pub(crate) struct Prebuilt(Arc<dyn AnyHandler>, Profile);
+
+impl Prebuilt {
+    pub fn new(handler: impl Handler, profile: Profile) -> Self {
+        Self(Arc::new(Erased(handler)), profile)
+    }
+}
+
+impl AnyConfig for Prebuilt {
+    fn build(&self, _: Context) -> anyhow::Result<Arc<dyn AnyHandler>> {
+        Ok(self.0.clone())
+    }
+
+    fn profile(&self) -> Profile {
+        self.1.clone()
     }
 }

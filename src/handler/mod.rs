@@ -23,8 +23,8 @@ pub use self::{
     testing::Harness,
 };
 pub(crate) use self::{
-    context::{ContextParts, Signal, WatcherLink},
-    erased::{AnyConfig, AnyHandler, Erased},
+    context::{ContextParts, FINALIZER_PREFIX, Signal, WatcherLink},
+    erased::{AnyConfig, AnyHandler, Erased, Prebuilt},
     outcome::Verdict,
     section::AnySection,
 };

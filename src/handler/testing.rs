@@ -70,11 +70,8 @@ impl<H: Handler> Harness<H> {
         self.deliver(Event::new(EventType::Deleted, Cause::Watch, "test", object)).await
     }
 
-    pub async fn deliver(&self, mut event: Event) -> HandlerResult {
-        if self.reveal_secrets {
-            event.reveal();
-        }
-        self.handler.handle(&event).await
+    pub async fn deliver(&self, event: Event) -> HandlerResult {
+        self.handler.handle(&if self.reveal_secrets { event.revealed() } else { event }).await
     }
 
     fn object(&self, value: &Value) -> anyhow::Result<Object> {
@@ -83,7 +80,7 @@ impl<H: Handler> Harness<H> {
 }
 
 fn context(profile: Profile, objects: Objects) -> Context {
-    let (watcher, signals) = WatcherLink::new("test", Selection::default());
+    let (watcher, signals) = WatcherLink::new("test", Selection::default(), true);
     tokio::spawn(answer(signals, objects));
     let environment = Environment { cluster_id: "test".into(), ..Environment::default() };
     ContextParts { environment, watcher, name: "test".into(), lane: 0, profile: profile.named("test", "test") }.into()

@@ -68,7 +68,7 @@ impl Ingest {
             None => (text, None),
         };
         let stamp = Stamp {
-            uid: xxh3_64(uid.as_bytes()),
+            uid: Stamp::hash_uid(uid.trim_matches('"')),
             version: version.parse().unwrap_or_else(|_| xxh3_64(text.as_bytes())),
         };
         Ok((Object::new(text, key, stamp, revealed), version))

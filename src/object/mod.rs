@@ -51,6 +51,12 @@ pub(crate) struct Stamp {
     pub version: u64,
 }
 
+impl Stamp {
+    pub fn hash_uid(uid: &str) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(uid.as_bytes())
+    }
+}
+
 enum Secrecy {
     Plain,
     /// The text is masked; this is the same object with its values.
@@ -133,12 +139,16 @@ impl Object {
 
     /// Whether deletion has begun and waits for finalizers.
     pub fn is_deleting(&self) -> bool {
-        self.get_str(&["metadata", "deletionTimestamp"]).is_some()
+        // The search is much quicker than the walk, and nearly always settles it.
+        self.json().contains("\"deletionTimestamp\"") && self.get_str(&["metadata", "deletionTimestamp"]).is_some()
+    }
+
+    pub fn finalizers(&self) -> impl Iterator<Item = Cow<'_, str>> {
+        scan::items(self.get(&["metadata", "finalizers"]).unwrap_or_default()).filter_map(scan::string)
     }
 
     pub fn has_finalizer(&self, finalizer: &str) -> bool {
-        let finalizers = self.get(&["metadata", "finalizers"]).unwrap_or_default();
-        scan::items(finalizers).filter_map(scan::string).any(|name| name == finalizer)
+        self.finalizers().any(|name| name == finalizer)
     }
 
     /// Whether this is a Secret with its real values.

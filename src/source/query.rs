@@ -6,10 +6,13 @@ use percent_encoding::utf8_percent_encode;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::{FieldSelector, Part, Selection, WatchError, frames::Page};
+use super::{
+    FieldSelector, Part, Selection, Sources, WatchError,
+    frames::{Page, malformed},
+};
 use crate::{
     cluster::{ApiError, Cluster, Resource, Streamed},
-    object::{Key, URL_TEXT},
+    object::{Key, Object, URL_TEXT},
 };
 
 const PAGE_SIZE: &str = "500";
@@ -35,7 +38,7 @@ pub(crate) struct Query {
 }
 
 /// A list in progress.
-pub(crate) struct Listing<'a> {
+pub(super) struct Listing<'a> {
     query: &'a Query,
     cluster: &'a Cluster,
     patience: Duration,
@@ -89,9 +92,27 @@ impl Query {
     }
 
     /// A consistent list: it names no resourceVersion, so no stale cache can answer it.
-    pub fn list<'a>(&'a self, cluster: &'a Cluster, is_retry: bool) -> Listing<'a> {
+    pub(super) fn list<'a>(&'a self, cluster: &'a Cluster, is_retry: bool) -> Listing<'a> {
         let patience = if is_retry { LIST_PATIENCE } else { FIRST_LIST_PATIENCE };
         Listing { query: self, cluster, patience, page: None, next: String::new() }
+    }
+
+    /// Lists, and keeps the objects that `pick` wants.
+    pub async fn collect(
+        &self,
+        sources: &Sources,
+        is_retry: bool,
+        pick: impl Fn(&Object) -> bool,
+    ) -> Result<Vec<Object>, WatchError> {
+        let (mut listing, mut picked) = (self.list(sources.cluster(), is_retry), Vec::new());
+        let ingest = sources.ingest(&self.resource);
+        let mut each = |item: &str| {
+            let (object, _) = ingest.object(item, false).map_err(malformed)?;
+            picked.extend(pick(&object).then_some(object));
+            Ok(())
+        };
+        while listing.read(&mut each).await.map_err(|cause| self.error("list", cause))?.is_none() {}
+        Ok(picked)
     }
 
     pub(super) async fn watch(&self, cluster: &Cluster, version: &str, seconds: u64) -> Result<Streamed, ApiError> {

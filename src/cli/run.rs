@@ -1,0 +1,57 @@
+use std::time::Instant;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::ConfigFile;
+use crate::{
+    cluster::{Cluster, ConnectOptions},
+    manager::{Controllers, Manager},
+    settings::Registry,
+};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    #[command(flatten)]
+    file: ConfigFile,
+    #[command(flatten)]
+    connect: ConnectOptions,
+    #[command(flatten)]
+    controllers: Controllers,
+    /// List, deliver and exit
+    #[arg(long)]
+    once: bool,
+    /// With --once: fail if not all is delivered within this time
+    #[arg(long, alias = "timeout", default_value = "2m", requires = "once", value_name = "DURATION")]
+    deadline: humantime::Duration,
+}
+
+impl Options {
+    pub async fn run(self, registry: Registry) -> anyhow::Result<()> {
+        let stop = stop_on_signals()?;
+        let config = self.file.load(&registry)?;
+        let cluster = Cluster::connect(&self.connect).await?;
+        let once = self.once.then(|| Instant::now() + *self.deadline);
+        Manager { config, path: self.file.path, registry, cluster, controllers: self.controllers, once, stop }
+            .run()
+            .await
+    }
+}
+
+/// The first SIGTERM or SIGINT asks for a stop. The second ends the process.
+fn stop_on_signals() -> std::io::Result<CancellationToken> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let asked = stop.clone();
+    tokio::spawn(async move {
+        for _ in 0..2 {
+            tokio::select! {
+                _ = terminate.recv() => asked.cancel(),
+                _ = interrupt.recv() => asked.cancel(),
+            }
+        }
+        tracing::warn!("second signal: stopping at once");
+        std::process::exit(1);
+    });
+    Ok(stop)
+}

@@ -1,0 +1,223 @@
+//! From the source's reports, through the filter, to the ledger and the lanes.
+
+use std::{collections::BTreeSet, time::Instant};
+
+use super::{Core, PartState};
+use crate::{
+    dispatch::Offer,
+    event::{Cause, EventType},
+    handler::FINALIZER_PREFIX,
+    ledger::{Difference, Marks, Seen, Span},
+    object::{Key, Object},
+    source::{Namespaces, Part, Report},
+};
+
+/// An object has vanished from a selector. Only the server can say whether it was deleted, or merely left.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Question {
+    pub key: Key,
+    /// Its namespace is no longer watched, so we may not be allowed to ask.
+    pub is_unwatched: bool,
+    birth: u64,
+    pub(super) after: u64,
+}
+
+impl Core {
+    /// Sets the parts that are watched. Objects outside them leave.
+    pub fn set_parts(&mut self, wanted: BTreeSet<Part>, now: Instant) {
+        if self.parts.as_ref().is_some_and(|parts| parts.keys().eq(&wanted)) {
+            return;
+        }
+        let follows_labels = matches!(self.spec.selection.namespaces, Namespaces::Selected(_));
+        let seen = match &self.parts {
+            Some(_) if follows_labels => Seen::JoinedList,
+            None if !self.has_past => Seen::FirstList,
+            _ => Seen::Relist,
+        };
+        let mut known = self.parts.take().unwrap_or_default();
+        let fresh = || PartState { seen, position: 0, first_list: None, healthy: false };
+        self.parts = Some(wanted.iter().map(|part| (part.clone(), known.remove(part).unwrap_or_else(fresh))).collect());
+
+        if !wanted.contains(&None) {
+            let namespaces: BTreeSet<_> = wanted.iter().map(Option::as_deref).collect();
+            let outside =
+                self.ledger.entries().map(|(key, _)| key).filter(|key| !namespaces.contains(&key.namespace()));
+            for key in outside.cloned().collect::<Vec<_>>() {
+                let span = Span { after: 0, at: u64::MAX };
+                // A namespace also leaves a selector by being deleted, and then so were its objects.
+                if follows_labels { self.ask(&key, None, true, span) } else { self.settle(&key, true, span, now) }
+            }
+        }
+        self.note_listed();
+    }
+
+    pub fn report(&mut self, part: &Part, report: Report, now: Instant) {
+        let Some(state) = self.parts.as_mut().and_then(|parts| parts.get_mut(part)) else { return };
+        let (seen, mut after) = (state.seen, state.position);
+        state.healthy = matches!(report, Report::ListDone(_) | Report::Changed(_) | Report::Alive(_));
+        match report {
+            Report::ListStarted => self.ledger.begin_list(part.as_deref()),
+            Report::Listed(objects) => {
+                for object in objects {
+                    let span = Span { after, at: object.stamp().version };
+                    self.observe(object, seen, span, now);
+                }
+            }
+            Report::ListDone(version) => {
+                self.relists += u64::from(state.first_list.is_some());
+                state.first_list.get_or_insert((version, self.notes));
+                (state.position, state.seen) = (version, Seen::Relist);
+                for key in self.ledger.unlisted(part.as_deref()) {
+                    self.vanish(&key, None, Span { after, at: version }, now);
+                }
+                self.note_listed();
+            }
+            Report::Changed(changes) => {
+                state.position = changes.last().map_or(after, |change| change.object.stamp().version);
+                for change in changes {
+                    let span = Span { after, at: change.object.stamp().version };
+                    after = span.at;
+                    match change.kind {
+                        EventType::Added => self.observe(change.object, Seen::Created, span, now),
+                        EventType::Updated => self.observe(change.object, Seen::Modified, span, now),
+                        EventType::Deleted => self.vanish(&change.object.key().clone(), Some(change.object), span, now),
+                    }
+                }
+            }
+            Report::Alive(version) => state.position = after.max(version),
+            Report::Failed(_) => {}
+        }
+    }
+
+    fn note_listed(&mut self) {
+        self.listed |= self.parts.as_ref().is_some_and(|parts| parts.values().all(|part| part.first_list.is_some()));
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.parts.iter().flat_map(|parts| parts.keys())
+    }
+
+    fn owns(&self, key: &Key) -> bool {
+        self.shard.is_none_or(|shard| shard.owns(key))
+    }
+
+    fn shaped(&self, object: Object) -> Object {
+        if self.spec.keep.is_empty() { object } else { object.keep(&self.spec.keep) }
+    }
+
+    fn observe(&mut self, object: Object, seen: Seen, span: Span, now: Instant) {
+        if !self.owns(object.key()) {
+            return;
+        }
+        let ledger = &self.ledger;
+        let is_known =
+            || ledger.entry(object.key()).is_some_and(|entry| entry.object.stamp().uid == object.stamp().uid);
+        let old = || ledger.get(object.key()).filter(|_| is_known());
+        let inside = self.spec.filter.admits(&object, old).unwrap_or_else(|error| {
+            self.complaints.add(&self.spec.name, &object, &error, now);
+            is_known()
+        });
+        let stray = (!inside && !is_known()).then(|| object.clone());
+        let object = if inside { self.shaped(object) } else { object };
+        for difference in self.ledger.observe(object, inside, seen, span).into_iter().flatten() {
+            self.route(&difference, now);
+        }
+        if let Some(object) = stray {
+            // One that a watch shows is the echo of a release that is already under way.
+            self.release(object, !seen.is_live(), span, now);
+        }
+    }
+
+    /// Releases our finalizers from an object that is outside the filter, unless it has come in since.
+    pub fn release(&mut self, object: Object, tell_handlers: bool, span: Span, now: Instant) {
+        for lane in 0..self.lanes.len() {
+            let is_held = self.lanes[lane].spec.finalizer().is_some_and(|finalizer| object.has_finalizer(finalizer));
+            if is_held && self.owns(object.key()) && self.ledger.entry(object.key()).is_none() {
+                let object = self.shaped(object.clone());
+                let (packed, marks) = (self.ledger.packer.pack(&object), Marks::default());
+                let (kind, cause) = (Some(EventType::Deleted), Cause::Filter);
+                let difference = Difference { kind, cause, object, packed, old: None, marks, first_sight: false, span };
+                let mut offer = Offer::new(&difference, &self.ledger, &[]);
+                self.lanes[lane].release(&mut offer, tell_handlers, &mut self.complaints, now);
+            }
+        }
+    }
+
+    fn vanish(&mut self, key: &Key, last: Option<Object>, span: Span, now: Instant) {
+        let last = last.filter(|_| self.ledger.entry(key).is_some()).map(|last| self.shaped(last));
+        if self.spec.selection.has_selectors() {
+            self.ask(key, last, false, span);
+        } else if self.ledger.vanish(key, last, span) {
+            self.settle(key, false, span, now);
+        }
+    }
+
+    fn ask(&mut self, key: &Key, last: Option<Object>, is_unwatched: bool, span: Span) {
+        if self.ledger.vanish(key, last, span)
+            && let Some(entry) = self.ledger.entry(key)
+        {
+            self.questions.0.push_back(Question {
+                key: key.clone(),
+                is_unwatched,
+                birth: entry.marks.birth,
+                after: span.after,
+            });
+        }
+    }
+
+    pub fn has_questions(&self) -> bool {
+        !self.questions.0.is_empty() || !self.questions.1.is_empty()
+    }
+
+    /// The next question to put, if fewer than `limit` are open.
+    pub fn next_question(&mut self, limit: usize) -> Option<Question> {
+        let (waiting, open) = &mut self.questions;
+        let question = waiting.pop_front_if(|_| open.len() < limit)?;
+        open.push(question.clone());
+        Some(question)
+    }
+
+    /// `still_exists` says whether the object with a given UID hash does; `None` has the question put again.
+    pub fn answer(&mut self, question: Question, still_exists: Option<impl FnOnce(u64) -> bool>, now: Instant) {
+        self.questions.1.retain(|open| *open != question);
+        let entry = self.ledger.entry(&question.key).filter(|entry| entry.marks.birth == question.birth);
+        match (entry.and_then(|entry| Some((entry.object.stamp().uid, entry.vanished()?))), still_exists) {
+            (Some((uid, span)), Some(still_exists)) => self.settle(&question.key, still_exists(uid), span, now),
+            (Some(_), None) => self.questions.0.push_back(question),
+            (None, _) => {}
+        }
+    }
+
+    pub(super) fn settle(&mut self, key: &Key, still_exists: bool, span: Span, now: Instant) {
+        if let Some(difference) = self.ledger.settle(key, still_exists, span) {
+            self.route(&difference, now);
+        }
+    }
+
+    fn route(&mut self, difference: &Difference, now: Instant) {
+        if let Some(kind) = difference.kind {
+            self.changes_seen[kind as usize] += 1;
+        }
+        let mut offer = Offer::new(difference, &self.ledger, &self.spec.changes);
+        for lane in &mut self.lanes {
+            lane.offer(&mut offer, &mut self.complaints, now);
+        }
+        let (key, admitted, diverged) = (difference.object.key(), offer.admitted, offer.diverged);
+        if difference.kind == Some(EventType::Deleted) {
+            self.deleting.remove(key);
+        } else {
+            if difference.object.is_deleting()
+                && difference.object.finalizers().any(|name| name.starts_with(FINALIZER_PREFIX))
+            {
+                self.deleting.insert(key.clone());
+            }
+            if admitted != difference.marks.admitted {
+                self.ledger.set_admitted(key, admitted);
+            }
+            // A standby would replay the add as it first was, so the ids that follow must not be its ids.
+            if diverged {
+                self.ledger.resalt(key);
+            }
+        }
+    }
+}

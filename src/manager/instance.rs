@@ -1,0 +1,74 @@
+//! A running process, as its admin listeners and its Lease see it.
+
+use std::{collections::HashSet, sync::Arc};
+
+use parking_lot::RwLock;
+use serde_json::Value;
+use tokio::sync::broadcast;
+
+use crate::{
+    config::Config,
+    engine::{Handle, Tapped, WatcherStatus},
+};
+
+/// Deliveries that a slow `tail` may fall behind by before it misses some.
+const TAP_CAPACITY: usize = 256;
+
+/// Cloning is cheap.
+#[derive(Clone)]
+pub(crate) struct Instance {
+    view: Arc<RwLock<View>>,
+    tap: broadcast::Sender<Arc<Tapped>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct View {
+    /// `None` while start-up waits for the API server.
+    pub watchers: Option<Vec<Handle>>,
+    /// The file that is in force.
+    pub config: Arc<Value>,
+    /// Why the file on disk is not the one in force.
+    pub reload_error: Option<String>,
+    pub stopping: bool,
+}
+
+impl Instance {
+    pub fn new(config: &Config) -> Self {
+        let view = View { watchers: None, config: config.source.clone(), reload_error: None, stopping: false };
+        Self { view: Arc::new(RwLock::new(view)), tap: broadcast::Sender::new(TAP_CAPACITY) }
+    }
+
+    pub fn view(&self) -> View {
+        self.view.read().clone()
+    }
+
+    /// `None` while start-up waits for the API server.
+    pub async fn status(&self) -> Option<Vec<WatcherStatus>> {
+        let watchers = self.view().watchers?;
+        let handlers = watchers.iter().flat_map(|watcher| &watcher.spec.handlers);
+        let held: HashSet<_> = handlers.filter_map(|handler| handler.finalizer()).collect();
+        let mut statuses: Vec<_> =
+            futures::future::join_all(watchers.iter().map(Handle::status)).await.into_iter().flatten().collect();
+        statuses
+            .iter_mut()
+            .for_each(|status| status.abandoned.retain(|(_, finalizer)| !held.contains(finalizer.as_str())));
+        Some(statuses)
+    }
+
+    pub fn tap(&self) -> broadcast::Sender<Arc<Tapped>> {
+        self.tap.clone()
+    }
+
+    pub(super) fn set_watchers(&self, watchers: Vec<Handle>) {
+        self.view.write().watchers = Some(watchers);
+    }
+
+    pub(super) fn set_stopping(&self) {
+        self.view.write().stopping = true;
+    }
+
+    pub(super) fn reloaded(&self, result: Result<&Config, String>) {
+        let mut view = self.view.write();
+        view.reload_error = result.map(|config| view.config = config.source.clone()).err();
+    }
+}
