@@ -1,0 +1,118 @@
+//! Throwaway certificates, and clients that trust them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
+use rustls::crypto::ring::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tempfile::TempDir;
+use tokio_rustls::TlsAcceptor;
+
+use crate::scratch::{temp_dir, unique, write};
+
+/// A new certificate authority. Its files, and those of its identities, last as long as it does.
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    dir: TempDir,
+}
+
+/// A certificate and its PKCS #8 key, for a server or a client.
+#[derive(Debug, Clone)]
+pub struct Identity {
+    /// The certificate.
+    pub cert_pem: String,
+    /// The key.
+    pub key_pem: String,
+    /// A file that holds `cert_pem`.
+    pub cert_file: PathBuf,
+    /// A file that holds `key_pem`.
+    pub key_file: PathBuf,
+}
+
+impl Authority {
+    /// Generates one.
+    pub fn generate() -> Self {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, unique("test-ca"));
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().expect("a key")).expect("a CA");
+        let dir = temp_dir();
+        write(dir.path(), "ca.crt", issuer.pem());
+        Self { issuer, dir }
+    }
+
+    /// The CA certificate.
+    pub fn pem(&self) -> String {
+        self.issuer.pem()
+    }
+
+    /// A file that holds [`pem`](Self::pem).
+    pub fn file(&self) -> PathBuf {
+        self.dir.path().join("ca.crt")
+    }
+
+    /// Issues a certificate with this common name, valid for `127.0.0.1` and `localhost`.
+    pub fn issue(&self, common_name: &str) -> Identity {
+        let mut params = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]).expect("valid names");
+        params.distinguished_name.push(DnType::CommonName, common_name);
+        params.use_authority_key_identifier_extension = true;
+        let key = KeyPair::generate().expect("a key");
+        let (cert_pem, key_pem) =
+            (params.signed_by(&key, &self.issuer).expect("a certificate").pem(), key.serialize_pem());
+        let stem = unique("tls");
+        let cert_file = write(self.dir.path(), format!("{stem}.crt"), &cert_pem);
+        let key_file = write(self.dir.path(), format!("{stem}.key"), &key_pem);
+        Identity { cert_pem, key_pem, cert_file, key_file }
+    }
+
+    /// An HTTP client that trusts this authority alone, and shows `identity` if there is one.
+    pub fn client(&self, identity: Option<&Identity>) -> reqwest::Client {
+        client(self.roots(), identity)
+    }
+
+    pub(super) fn acceptor(&self, require_client_cert: bool) -> TlsAcceptor {
+        let provider = Arc::new(default_provider());
+        let verifier = if require_client_cert {
+            WebPkiClientVerifier::builder_with_provider(self.roots().into(), provider.clone()).build().expect("roots")
+        } else {
+            WebPkiClientVerifier::no_client_auth()
+        };
+        let (chain, key) = self.issue("server").der();
+        let config = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().expect("TLS");
+        Arc::new(config.with_client_cert_verifier(verifier).with_single_cert(chain, key).expect("a key pair")).into()
+    }
+
+    fn roots(&self) -> RootCertStore {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.issuer.der().clone()).expect("a CA certificate");
+        roots
+    }
+}
+
+impl Identity {
+    fn der(&self) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
+        let cert = CertificateDer::from_pem_slice(self.cert_pem.as_bytes()).expect("a PEM certificate");
+        (vec![cert], PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes()).expect("a PEM key"))
+    }
+}
+
+/// A client for plain HTTP on loopback. It uses no proxy and follows no redirect.
+pub fn http_client() -> reqwest::Client {
+    client(RootCertStore::empty(), None)
+}
+
+fn client(roots: RootCertStore, identity: Option<&Identity>) -> reqwest::Client {
+    let config = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+    let config = config.with_safe_default_protocol_versions().expect("TLS").with_root_certificates(roots);
+    let config = match identity.map(Identity::der) {
+        Some((chain, key)) => config.with_client_auth_cert(chain, key).expect("a key pair"),
+        None => config.with_no_client_auth(),
+    };
+    let builder = reqwest::Client::builder().tls_backend_preconfigured(config);
+    builder.no_proxy().redirect(reqwest::redirect::Policy::none()).build().expect("an HTTP client")
+}
