@@ -43,7 +43,7 @@ fn faults_name_their_line_and_cause() {
         ("  handlers:\n  - type: stdout\n    retry:\n      mx: 5s", 6, "did you mean `max`?"),
         ("  handlers:\n  - type: stdout\n    concurrency: 0", 5, "above 0"),
         ("admin:\n  local: 0.0.0.0:1", 4, "loopback"),
-        ("\tresync: 5m", 3, "invalid YAML"),
+        ("  namespace: [a", 3, "invalid YAML"),
     ] {
         let error = load(&format!("watchers:\n- plural: pods\n{tail}\n")).err().expect(tail);
         assert!(error.starts_with(&format!("w.yaml:{line}:")) && error.contains(cause), "{tail}: {error}");

@@ -90,8 +90,8 @@ fn options() -> Options {
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
-            max_nodes: 1_000_000,
-            max_events: 2_000_000,
+            max_nodes: 300_000,
+            max_events: 600_000,
             // One anchor shared by hundreds of watchers is normal; the totals stop a bomb.
             enforce_alias_anchor_ratio: false,
         },

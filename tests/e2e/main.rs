@@ -1,0 +1,4 @@
+//! The product against a real API server. One binary, since each one costs a link and a control plane.
+
+mod support;
+mod watching;

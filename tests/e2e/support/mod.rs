@@ -1,0 +1,36 @@
+//! What many test modules need.
+
+use serde_json::{Value, json};
+use testkit::{ControlPlane, Crwatcher, Resource};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_crwatcher");
+
+/// crwatcher as an administrator of the shared cluster, with this watchers.yaml.
+pub async fn app(config: impl AsRef<[u8]>) -> Crwatcher {
+    Crwatcher::new(BINARY).kubeconfig(ControlPlane::shared().await.kubeconfig()).config(config)
+}
+
+/// A file with one watcher for `resource`. `keys` go into its entry, in flow style.
+pub fn watcher(resource: &Resource, keys: &str) -> String {
+    format!("watchers:\n- {{ {}, {keys} }}\n", resource.yaml())
+}
+
+/// The ConfigMaps of a new namespace in the shared cluster.
+pub async fn configmaps() -> Resource {
+    let cluster = ControlPlane::shared().await;
+    cluster.configmaps(&cluster.namespace().await)
+}
+
+/// The fields of a ConfigMap whose `data.n` is `n`.
+pub fn data(n: impl ToString) -> Value {
+    json!({"data": {"n": n.to_string()}})
+}
+
+/// Each event as `TYPE NAME CAUSE`.
+pub fn story(events: &[Value]) -> Vec<String> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    events
+        .iter()
+        .map(|event| [&event["type"], &event["object"]["metadata"]["name"], &event["cause"]].map(text).join(" "))
+        .collect()
+}
