@@ -61,10 +61,14 @@ impl ConfigFile {
     }
 }
 
-/// Runs the whole `crwatcher` command line with the handlers of `registry`. Call it from a plain `fn main`.
+/// Runs the whole `crwatcher` command line with the handlers of `registry`. Call it from a plain `fn main`, before
+/// anything with side effects: as PID 1 it starts the program again as its child.
 pub fn main(registry: Registry) -> ExitCode {
     let cli = Cli::parse();
     cli.logging.install();
+    if let Err(error) = crate::transport::process::reap_orphans() {
+        tracing::warn!("running as PID 1 without reaping orphans: {error}");
+    }
     // One thread: an event goes from socket to handler without a wake-up on the way.
     let result =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
