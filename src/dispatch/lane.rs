@@ -185,7 +185,8 @@ impl Lane {
             }
             trouble.retry_at = Some(now + pause);
             trouble.not_before = if let Verdict::RetryAfter(asked) = failure.verdict { now.checked_add(asked) } else { None };
-            if (trouble.parked || trouble.failures.is_power_of_two() || error != trouble.error) && log_budget.take(now) {
+            let is_news = trouble.parked || trouble.failures.is_power_of_two() || error != trouble.error;
+if is_news && failure.verdict != Verdict::Quiet && log_budget.take(now) {
                 let fate = if trouble.parked { "parked" } else { "will retry" };
                 let (handler, object, attempt) = (&spec.name, event.key(), trouble.failures);
                 tracing::warn!(watcher = %event.watcher, %handler, %object, attempt, ?error, "{} failed; {fate}", event.kind.as_str());

@@ -72,7 +72,7 @@ impl Environment {
         self.ownership.owns(key)
     }
 
-    /// Stops crwatcher as SIGTERM does.
+    /// Stops crwatcher as SIGTERM does. It counts as a clean stop, even with `--once` or with events undelivered.
     pub fn shut_down(&self) {
         self.stop.cancel();
     }

@@ -41,6 +41,7 @@ pub(crate) enum Verdict {
     Retry,
     RetryAfter(Duration),
     Rejected,
+    Quiet,
 }
 
 impl Failure {
@@ -57,6 +58,11 @@ impl Failure {
     /// The event itself is unacceptable. It is parked: shown, tried again slowly, and replaced by any newer event.
     pub fn reject(message: impl fmt::Display) -> Self {
         Self { verdict: Verdict::Rejected, ..Self::retry(message) }
+    }
+
+    /// As [`retry`](Self::retry), but not logged: for an expected end, such as a closed pipe.
+    pub fn quiet(message: impl fmt::Display) -> Self {
+        Self { verdict: Verdict::Quiet, ..Self::retry(message) }
     }
 
     pub fn is_rejection(&self) -> bool {

@@ -45,6 +45,9 @@ pub(crate) struct Manager {
 
 impl Manager {
     pub async fn run(mut self) -> anyhow::Result<()> {
+        // Handlers stop us through the child, so the parent tells a signal from their request.
+        let signalled = self.stop.clone();
+        self.stop = signalled.child_token();
         let selected = self.controllers.select(&self.config.watchers)?;
         let mut reloads = Reloads::new(&self.path)?;
         let instance = Instance::new(&self.config);
@@ -63,7 +66,7 @@ impl Manager {
         fleet.apply(&self.config, &selected, built).await?;
 
         let result = match self.once {
-            Some(deadline) => self.run_once(&mut fleet, deadline).await,
+            Some(deadline) => self.run_once(&mut fleet, deadline, &signalled).await,
             None => {
                 let result = self.serve(&mut fleet, &mut reloads, &instance).await;
                 tracing::info!("stopping");
@@ -71,6 +74,7 @@ impl Manager {
                 let stopped = fleet.finish(Finish::Drain, Instant::now() + self.config.shutdown_grace).await;
                 match unfinished(&stopped) {
                     Some(events) if store.is_some() => tracing::info!("kept for the next start: {events}"),
+                    Some(events) if !signalled.is_cancelled() => tracing::info!("not delivered: {events}"),
                     Some(events) => {
                         tracing::warn!("stopped with events undelivered, and no state.dir to keep them: {events}")
                     }
@@ -85,15 +89,24 @@ impl Manager {
         result
     }
 
-    async fn run_once(&self, fleet: &mut Fleet, deadline: Instant) -> anyhow::Result<()> {
+    async fn run_once(
+        &self,
+        fleet: &mut Fleet,
+        deadline: Instant,
+        signalled: &CancellationToken,
+    ) -> anyhow::Result<()> {
         let stopped = match self.stop.run_until_cancelled(fleet.finish(Finish::Once, deadline)).await {
             Some(stopped) => stopped,
             None => {
                 fleet.finish(Finish::Drain, Instant::now() + self.config.shutdown_grace).await;
-                bail!("stopped before everything was delivered");
+                anyhow::ensure!(!signalled.is_cancelled(), "stopped before everything was delivered");
+                return Ok(());
             }
         };
-        unfinished(&stopped).map_or(Ok(()), |events| Err(anyhow!("not delivered: {events}")))
+        let is_handlers_wish = self.stop.is_cancelled() && !signalled.is_cancelled();
+        unfinished(&stopped)
+            .filter(|_| !is_handlers_wish)
+            .map_or(Ok(()), |events| Err(anyhow!("not delivered: {events}")))
     }
 
     async fn serve(&mut self, fleet: &mut Fleet, reloads: &mut Reloads, instance: &Instance) -> anyhow::Result<()> {

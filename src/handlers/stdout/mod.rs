@@ -74,7 +74,7 @@ impl Stdout {
             Ok(()) => Ok(Outcome::done()),
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 self.context.shut_down();
-                Err(Failure::retry("stdout is closed"))
+                Err(Failure::quiet("stdout is closed"))
             }
             Err(error) => Err(Failure::retry(format_args!("cannot write to stdout: {error}"))),
         }
