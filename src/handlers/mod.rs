@@ -1,5 +1,6 @@
 //! The built-in handlers. They use the public API alone, so an outside crate can do all that they do.
 
+pub mod cloud;
 pub mod exec;
 pub mod stdout;
 pub mod webhook;
@@ -9,7 +10,7 @@ use crate::Registry;
 impl Registry {
     /// A registry with everything that the `crwatcher` binary has.
     pub fn builtin() -> Self {
-        Self::default()
+        cloud::register(Self::default())
             .handler::<stdout::StdoutConfig>("stdout")
             .handler::<webhook::WebhookConfig>("webhook")
             .handler::<exec::ExecConfig>("exec")
