@@ -1,4 +1,5 @@
 //! The product against a real API server. One binary, since each one costs a link and a control plane.
 
+mod sinks;
 mod support;
 mod watching;
