@@ -12,8 +12,13 @@ pub struct Backoff {
 impl Backoff {
     /// The pause after `failures` failures in a row, counted from 1.
     pub fn pause(&self, failures: u32) -> Duration {
+        self.pause_with(failures, fastrand::f64())
+    }
+
+    /// As [`pause`](Self::pause), with the random number, from 0 to 1, given.
+    pub(crate) fn pause_with(&self, failures: u32, jitter: f64) -> Duration {
         let doubled = self.initial.saturating_mul(1 << failures.saturating_sub(1).min(30));
-        doubled.min(self.max).mul_f64(1.0 - fastrand::f64() / 4.0)
+        doubled.min(self.max).mul_f64(1.0 - jitter / 4.0)
     }
 }
 

@@ -139,12 +139,14 @@ impl Lane {
         // A receiver that refuses a whole batch has not said which event it minds.
         let is_collective =
             results.len() > 1 && results.iter().all(|result| result.as_ref().is_err_and(Failure::is_rejection));
+        // Shared, so that a failed batch comes again as one.
+        let jitter = fastrand::f64();
         let mut diverged = Vec::new();
         for (event, result) in call.events.iter().zip(results) {
             match result {
                 Ok(outcome) => self.accept(event, outcome.requeue_after, now),
                 Err(failure) => {
-                    diverged.extend(self.fail(event, failure, is_collective, now).then(|| event.key().clone()))
+                    diverged.extend(self.fail(event, failure, is_collective, jitter, now).then(|| event.key().clone()))
                 }
             }
         }
@@ -168,7 +170,7 @@ impl Lane {
         }
     }
 
-    fn fail(&mut self, event: &Event, failure: &Failure, is_collective: bool, now: Instant) -> bool {
+    fn fail(&mut self, event: &Event, failure: &Failure, is_collective: bool, jitter: f64, now: Instant) -> bool {
         let mut error = failure.message.clone();
         error.truncate(error.floor_char_boundary(MAX_ERROR_LEN));
         let (spec, log_budget) = (&self.spec, &mut self.log_budget);
@@ -179,14 +181,14 @@ impl Lane {
             let trouble = queue.trouble.get_or_insert_default();
             trouble.failures = trouble.failures.saturating_add(1);
             trouble.parked = is_rejection || spec.attempts.is_some_and(|attempts| trouble.failures >= attempts.get() && !is_collective);
-            let mut pause = if trouble.parked { PARKED_PAUSE } else { spec.backoff.pause(trouble.failures) };
+            let mut pause = if trouble.parked { PARKED_PAUSE } else { spec.backoff.pause_with(trouble.failures, jitter) };
             if is_collective {
                 (trouble.failures, pause) = (trouble.failures.max(SOLO_AFTER), Duration::ZERO);
             }
             trouble.retry_at = Some(now + pause);
             trouble.not_before = if let Verdict::RetryAfter(asked) = failure.verdict { now.checked_add(asked) } else { None };
             let is_news = trouble.parked || trouble.failures.is_power_of_two() || error != trouble.error;
-if is_news && failure.verdict != Verdict::Quiet && log_budget.take(now) {
+            if is_news && failure.verdict != Verdict::Quiet && log_budget.take(now) {
                 let fate = if trouble.parked { "parked" } else { "will retry" };
                 let (handler, object, attempt) = (&spec.name, event.key(), trouble.failures);
                 tracing::warn!(watcher = %event.watcher, %handler, %object, attempt, ?error, "{} failed; {fate}", event.kind.as_str());
