@@ -243,3 +243,30 @@ impl Handler for Webhook {
         results
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Cause, EventType, Object};
+
+    #[test]
+    fn a_preview_shows_the_request_without_credentials() {
+        let config = WebhookConfig::deserialize(json!({
+            "url": "https://me:hunter2@example.com/${object.metadata.name}",
+            "headers": {"X-Key": {"file": "/no/such/file"}, "X-Env": "${env.NOT_SET}", "X-Type": "${event.type}"},
+            "body": {"name": "${object.metadata.name}"},
+        }));
+        let object = Object::from_value(&json!({"metadata": {"name": "a"}})).unwrap();
+        let preview = config.unwrap().preview(&Event::new(EventType::Added, Cause::Watch, "test", object)).unwrap();
+        let headers = json!({"x-key": "***", "x-env": "***", "x-type": "added"});
+        let url = "https://me:***@example.com/a";
+        assert_eq!(preview, Some(json!({"method": "POST", "url": url, "headers": headers, "body": {"name": "a"}})));
+    }
+
+    /// The registry reads them there, to add the keys that every handler takes.
+    #[test]
+    fn the_schema_has_the_keys_at_its_top() {
+        let schema = WebhookConfig::json_schema(&mut schemars::SchemaGenerator::default());
+        assert!(schema.get("properties").is_some_and(|keys| keys.get("url").is_some()), "{schema:?}");
+    }
+}
