@@ -1,1 +1,28 @@
-fn main() {}
+//! Tasks for crwatcher's developers. Each gets the servers that it needs, and runs them on loopback.
+
+mod bench;
+mod cargo;
+mod demo;
+mod test;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run all tests
+    Test(test::Options),
+    /// Show crwatcher at work on a local control plane
+    Demo(demo::Options),
+    /// Measure the release binary beside its peers
+    Bench(bench::Options),
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Test(options) => options.run(),
+        Task::Demo(options) => options.run().await,
+        Task::Bench(options) => options.run().await,
+    }
+}

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
-use rustls::crypto::ring::default_provider;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -75,8 +75,9 @@ impl Authority {
         client(self.roots(), identity)
     }
 
-    pub(super) fn acceptor(&self, require_client_cert: bool) -> TlsAcceptor {
-        let provider = Arc::new(default_provider());
+    /// A server's side of TLS, with a new certificate.
+    pub fn acceptor(&self, require_client_cert: bool) -> TlsAcceptor {
+        let provider = provider();
         let verifier = if require_client_cert {
             WebPkiClientVerifier::builder_with_provider(self.roots().into(), provider.clone()).build().expect("roots")
         } else {
@@ -101,13 +102,18 @@ impl Identity {
     }
 }
 
+#[allow(deprecated, reason = "ring is what the product uses")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// A client for plain HTTP on loopback. It uses no proxy and follows no redirect.
 pub fn http_client() -> reqwest::Client {
     client(RootCertStore::empty(), None)
 }
 
 fn client(roots: RootCertStore, identity: Option<&Identity>) -> reqwest::Client {
-    let config = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+    let config = ClientConfig::builder_with_provider(provider());
     let config = config.with_safe_default_protocol_versions().expect("TLS").with_root_certificates(roots);
     let config = match identity.map(Identity::der) {
         Some((chain, key)) => config.with_client_auth_cert(chain, key).expect("a key pair"),
