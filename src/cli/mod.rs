@@ -2,12 +2,17 @@
 
 mod logging;
 mod plan;
+mod rbac;
 mod release;
 mod run;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    io::{self, Write as _},
+    path::PathBuf,
+    process::ExitCode,
+};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory as _, Parser, Subcommand};
 
 use crate::{
     config::Config,
@@ -30,6 +35,12 @@ enum Command {
     Run(run::Options),
     /// Validate the file
     Check(ConfigFile),
+    /// Print the least RBAC that the file needs
+    Rbac(rbac::Options),
+    /// Print the JSON Schema of the file, for editors
+    Schema,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
     /// Show what the writing handlers would change, and change nothing
     Plan(plan::Options),
     /// Remove crwatcher's finalizers from objects
@@ -84,6 +95,23 @@ pub fn main(registry: Registry) -> ExitCode {
     ExitCode::from(if error.is::<FileError>() { 2 } else { 1 })
 }
 
+/// Writes to stdout. A reader that has gone away is no failure, and does not change the command's verdict.
+fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> String {
+    // A program with handlers of its own has its own name.
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let name = program.file_name().and_then(|name| name.to_str()).unwrap_or("crwatcher");
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), name, &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
 impl Command {
     async fn run(self, registry: Registry) -> anyhow::Result<()> {
         match self {
@@ -93,6 +121,9 @@ impl Command {
                 println!("{} is valid: {watchers} watchers", file.path.display());
                 Ok(())
             }
+            Self::Rbac(options) => options.run(&registry),
+            Self::Schema => Ok(print(&format!("{:#}\n", Config::schema(&registry)))?),
+            Self::Completions { shell } => Ok(print(&completions(shell))?),
             Self::Plan(options) => options.run(&registry).await,
             Self::Release(options) => options.run(&registry).await,
         }

@@ -1,5 +1,6 @@
 //! watchers.yaml: its keys, their defaults, and the checks that need no cluster.
 
+mod access;
 mod filter;
 mod handler;
 mod process;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub(crate) use self::{
+    access::Access,
     filter::Filter,
     handler::{HandlerSpec, RateLimit},
     process::{Admin, LeaderElection, Sharding},
@@ -23,7 +25,7 @@ pub(crate) use self::{
 };
 use self::{process::State, watcher::WatcherEntry};
 use crate::{
-    handler::{AnySection, Permission, Sections},
+    handler::{AnySection, Sections},
     settings::{FileError, HumanDuration, Invalid, Plugin, Registry, YamlFile, from_value},
 };
 
@@ -128,11 +130,6 @@ impl Config {
             sections,
             source: Arc::new(source.clone()),
         })
-    }
-
-    /// What the sections need. Each watcher adds [`WatcherSpec::permissions`].
-    pub fn section_permissions(&self) -> Vec<Permission> {
-        self.sections.0.iter().flat_map(|section| section.permissions()).collect()
     }
 
     /// The JSON Schema of the file, with the handlers and sections of `registry`.

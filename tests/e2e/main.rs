@@ -2,4 +2,5 @@
 
 mod sinks;
 mod support;
+mod tools;
 mod watching;

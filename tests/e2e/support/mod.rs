@@ -1,7 +1,11 @@
 //! What many test modules need.
 
+mod rbac;
+
 use serde_json::{Value, json};
 use testkit::{ControlPlane, Crwatcher, Resource};
+
+pub use self::rbac::under_generated_rbac;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_crwatcher");
 
