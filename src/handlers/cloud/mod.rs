@@ -10,6 +10,7 @@ mod guard;
 mod owner;
 mod provider;
 mod resources;
+mod rest;
 pub mod step;
 mod sync;
 mod throttle;
@@ -28,7 +29,10 @@ pub use self::{
 use crate::{Context, Registry};
 
 pub(super) fn register(registry: Registry) -> Registry {
-    registry.section::<Providers>("providers").handler::<CloudSyncConfig>("cloud-sync")
+    registry
+        .section::<Providers>("providers")
+        .handler::<CloudSyncConfig>("cloud-sync")
+        .provider::<rest::RestConfig>("rest")
 }
 
 /// The key of an annotation that belongs to one handler, and is valid whatever the handler is called.

@@ -1,0 +1,116 @@
+//! What the expressions of a `rest` provider can read.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{
+    Object,
+    expr::{self, EvalError, Scope},
+    handlers::cloud::{ProviderError, ProviderResult},
+};
+
+pub(super) struct Names;
+
+impl expr::Variables for Names {
+    const NAMES: &'static [&'static str] = &[
+        "added",
+        "changed",
+        "count",
+        "desired",
+        "headers",
+        "id",
+        "idempotencyKey",
+        "item",
+        "name",
+        "nodes",
+        "owner",
+        "page",
+        "removed",
+        "resource",
+        "response",
+        "route",
+        "status",
+    ];
+}
+
+pub(super) type Expr = expr::Expr<Names>;
+pub(super) type Template = expr::Template<Names>;
+pub(super) type ValueTemplate = expr::ValueTemplate<Names>;
+
+/// Values held as JSON text, so that any number of calls can borrow them.
+#[derive(Default)]
+pub(super) struct Variables<'a> {
+    object: Option<&'a Object>,
+    values: Vec<(&'static str, String)>,
+    outer: Option<&'a Variables<'a>>,
+}
+
+impl<'a> Variables<'a> {
+    pub fn about(object: Option<&'a Object>) -> Self {
+        Self { object, ..Self::default() }
+    }
+
+    /// For a resource as the API gave it.
+    pub fn of(resource: &impl Serialize) -> Self {
+        Self::default().with("resource", resource)
+    }
+
+    pub fn with(mut self, name: &'static str, value: impl Serialize) -> Self {
+        self.values.push((name, serde_json::to_string(&value).expect("variables are plain JSON")));
+        self
+    }
+
+    /// All of these, to add more to.
+    pub fn nested(&'a self) -> Self {
+        Self { object: self.object, values: Vec::new(), outer: Some(self) }
+    }
+
+    pub fn scope(&self) -> Scope<'_> {
+        let outer = self.outer.map_or_else(|| self.object.map(Scope::new).unwrap_or_default(), Variables::scope);
+        self.values.iter().fold(outer, |scope, (name, json)| scope.with_json(name, json.as_str()))
+    }
+
+    pub fn hold_a_secret(&self) -> bool {
+        self.object.is_some_and(Object::is_revealed_secret)
+    }
+}
+
+/// A request that cannot be made will not be until the object changes.
+pub(super) fn unsendable(error: EvalError) -> ProviderError {
+    ProviderError::invalid(error)
+}
+
+/// An answer that cannot be read says nothing of what the call did.
+pub(super) fn unreadable(cause: impl std::fmt::Display) -> ProviderError {
+    ProviderError::uncertain(format!("cannot read the API's answer: {cause}"))
+}
+
+/// An id, a name or a cursor, which APIs give as text or as a number. `None` for all else, and for empty text.
+pub(super) fn word(value: Value) -> Option<String> {
+    match value {
+        Value::String(text) if !text.is_empty() => Some(text),
+        Value::Number(number) => Some(number.to_string()),
+        _ => None,
+    }
+}
+
+pub(super) fn required_word(expr: &Expr, scope: &Scope<'_>) -> ProviderResult<String> {
+    word(expr.eval(scope).map_err(unreadable)?)
+        .ok_or_else(|| unreadable(format!("`{}` gave neither text nor a number", expr.source())))
+}
+
+pub(super) fn optional_word(expr: Option<&Expr>, scope: &Scope<'_>) -> ProviderResult<Option<String>> {
+    Ok(expr.map(|expr| expr.eval(scope)).transpose().map_err(unreadable)?.and_then(word))
+}
+
+pub(super) fn holds(condition: Option<&Expr>, scope: &Scope<'_>) -> ProviderResult<Option<bool>> {
+    condition.map(|condition| condition.test(scope)).transpose().map_err(unreadable)
+}
+
+pub(super) fn default_id() -> Expr {
+    "resource.id".parse().expect("it is an expression")
+}
+
+pub(super) fn default_name() -> Expr {
+    "resource.name".parse().expect("it is an expression")
+}
