@@ -115,6 +115,7 @@ impl Built {
                 name,
                 lane,
                 profile,
+                events: handler.events.clone(),
             });
             let built = handler.config.build(context.clone());
             let built = built.with_context(|| format!("watcher `{}`, handler `{}`", spec.name, handler.name))?;

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Profile, Sections};
 use crate::{
     cluster::{Cluster, Resource},
+    event::EventType,
     object::{Key, Object},
     ownership::Ownership,
     source::{Selection, Sources},
@@ -90,6 +91,7 @@ pub(crate) struct ContextParts {
     pub lane: usize,
     /// With the file's overrides.
     pub profile: Profile,
+    pub events: Vec<EventType>,
 }
 
 /// The part of a context that the handlers of one watcher share.
@@ -165,6 +167,11 @@ impl Context {
     /// How the handler is run, with the file's overrides.
     pub fn profile(&self) -> &Profile {
         &self.0.profile
+    }
+
+    /// Whether the handler's `events` setting lets this type through.
+    pub fn hears(&self, kind: EventType) -> bool {
+        self.0.events.contains(&kind)
     }
 
     pub fn timeout(&self) -> Option<Duration> {

@@ -83,7 +83,9 @@ fn context(profile: Profile, objects: Objects) -> Context {
     let (watcher, signals) = WatcherLink::new("test", Selection::default(), true);
     tokio::spawn(answer(signals, objects));
     let environment = Environment { cluster_id: "test".into(), ..Environment::default() };
-    ContextParts { environment, watcher, name: "test".into(), lane: 0, profile: profile.named("test", "test") }.into()
+    let events = vec![EventType::Added, EventType::Updated, EventType::Deleted];
+    ContextParts { environment, watcher, name: "test".into(), lane: 0, events, profile: profile.named("test", "test") }
+        .into()
 }
 
 async fn answer(mut signals: mpsc::UnboundedReceiver<(usize, Signal)>, objects: Objects) {
