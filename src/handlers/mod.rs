@@ -2,6 +2,7 @@
 
 pub mod cloud;
 pub mod exec;
+mod file;
 pub mod stdout;
 pub mod webhook;
 
@@ -11,6 +12,7 @@ impl Registry {
     /// A registry with everything that the `crwatcher` binary has.
     pub fn builtin() -> Self {
         cloud::register(Self::default())
+            .handler::<file::FileConfig>("file")
             .handler::<stdout::StdoutConfig>("stdout")
             .handler::<webhook::WebhookConfig>("webhook")
             .handler::<exec::ExecConfig>("exec")

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Auth, Client, ClientTls, Headers, HttpMethod, Request, Response, UrlTemplate};
 use crate::{
     Failure,
-    expr::{Scope, Variables},
+    expr::{Scope, Template, Variables},
     settings::HumanDuration,
 };
 
@@ -47,6 +47,11 @@ impl<V> Endpoint<V> {
             Some(timeout) => request.timeout(timeout.0),
             None => request,
         })
+    }
+
+    /// Those of the URL and of the headers.
+    pub fn templates(&self) -> impl Iterator<Item = &Template<V>> {
+        self.url.template().into_iter().chain(self.headers.templates())
     }
 
     /// Sends with this endpoint's `auth` and `tls`, and gives the answer whatever its status.

@@ -43,6 +43,10 @@ impl<V: Variables> Text<V> {
 }
 
 impl<V> Text<V> {
+    fn template(&self) -> Option<&Template<V>> {
+        if let Self::Template(template) = self { Some(template) } else { None }
+    }
+
     fn is_fixed(&self) -> bool {
         !matches!(self, Self::Template(template) if template.literal().is_none())
     }
@@ -82,6 +86,10 @@ impl<V> UrlTemplate<V> {
     /// Whether it is the same for every object.
     pub fn is_fixed(&self) -> bool {
         self.text.is_fixed()
+    }
+
+    pub(super) fn template(&self) -> Option<&Template<V>> {
+        self.text.template()
     }
 
     pub fn credential(&self) -> Option<&Credential> {
@@ -161,6 +169,10 @@ impl<V> Headers<V> {
         self.0.iter().any(|(own, _)| own == name)
     }
 
+    pub(super) fn templates(&self) -> impl Iterator<Item = &Template<V>> {
+        self.0.iter().filter_map(|(_, text)| text.template())
+    }
+
     pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
         self.0.iter().filter_map(|(_, text)| if let Text::Credential(found) = text { Some(found) } else { None })
     }
@@ -195,7 +207,7 @@ impl<'de, V: Variables> Deserialize<'de> for Headers<V> {
                 );
                 ensure!(!headers.contains(&name), "this header is given twice; case does not count");
                 let text = Text::new(value)?;
-                let literal = if let Text::Template(template) = &text { template.literal() } else { None };
+                let literal = text.template().and_then(Template::literal);
                 let is_valid = literal.is_none_or(|text| header::HeaderValue::from_str(text).is_ok());
                 ensure!(is_valid, "a header cannot hold a line break or another control character");
                 Ok((name, text))
