@@ -2,7 +2,7 @@
 
 use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedExpr, LiteralValue, operators};
 
-use super::{ENV, MAX_DEPTH};
+use super::{ENV, MAX_DEPTH, budget::MAX_ITERATIONS};
 use crate::{
     object::{Path, Segment},
     settings::did_you_mean,
@@ -26,7 +26,8 @@ const TYPE_NAMES: [&str; 13] = [
 ];
 
 pub(super) fn reads(expression: &IdedExpr, extra_variables: &[&str]) -> Result<Vec<(String, Vec<Path>)>, String> {
-    let mut walk = Walk { variables: [&VARIABLES, extra_variables].concat(), bound: Vec::new(), reads: Vec::new() };
+    let mut walk =
+        Walk { variables: [&VARIABLES, extra_variables].concat(), bound: Vec::new(), repeats: 1, reads: Vec::new() };
     walk.visit(expression, Vec::new(), 0)?;
     Ok(walk.reads)
 }
@@ -35,6 +36,8 @@ struct Walk<'a> {
     variables: Vec<&'a str>,
     /// The variables of the enclosing comprehensions.
     bound: Vec<&'a str>,
+    /// How often the enclosing comprehensions run, as far as their text shows.
+    repeats: u64,
     reads: Vec<(String, Vec<Path>)>,
 }
 
@@ -44,7 +47,7 @@ impl<'a> Walk<'a> {
         if depth > MAX_DEPTH {
             return Err(format!("it is nested more than {MAX_DEPTH} levels deep"));
         }
-        let outer = self.bound.len();
+        let (outer, outer_repeats) = (self.bound.len(), self.repeats);
         let mut operands: Vec<&IdedExpr> = Vec::new();
         match &node.expr {
             Expr::Ident(name) => return self.read(name, &fields),
@@ -62,6 +65,10 @@ impl<'a> Walk<'a> {
             Expr::Comprehension(each) => {
                 self.visit(&each.iter_range, Vec::new(), depth + 1)?;
                 self.visit(&each.accu_init, Vec::new(), depth + 1)?;
+                self.repeats = self.repeats.saturating_mul(written_len(&each.iter_range).unwrap_or(1).max(1));
+                if self.repeats > MAX_ITERATIONS {
+                    return Err(format!("its loops make {} iterations; the limit is {MAX_ITERATIONS}", self.repeats));
+                }
                 self.bound
                     .extend([each.iter_var.as_str(), &each.accu_var].into_iter().chain(each.iter_var2.as_deref()));
                 operands.extend([&each.loop_cond, &each.loop_step, &each.result]);
@@ -79,6 +86,7 @@ impl<'a> Walk<'a> {
         }
         operands.into_iter().try_for_each(|operand| self.visit(operand, Vec::new(), depth + 1))?;
         self.bound.truncate(outer);
+        self.repeats = outer_repeats;
         Ok(())
     }
 
@@ -96,6 +104,18 @@ impl<'a> Walk<'a> {
             None => self.reads.push((name.to_owned(), vec![path])),
         }
         Ok(())
+    }
+}
+
+/// The length of `[a, b]` or `lists.range(2)`.
+fn written_len(list: &IdedExpr) -> Option<u64> {
+    match &list.expr {
+        Expr::List(list) => list.elements.len().try_into().ok(),
+        Expr::Call(CallExpr { func_name, args, .. }) if func_name == "range" => match &args.first()?.expr {
+            Expr::Literal(LiteralValue::Int(len)) => (*len.inner()).try_into().ok(),
+            _ => None,
+        },
+        _ => None,
     }
 }
 

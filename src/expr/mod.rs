@@ -1,6 +1,7 @@
 //! CEL expressions, and templates made of them.
 
 mod analysis;
+mod budget;
 mod convert;
 mod scope;
 mod template;
@@ -13,7 +14,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use cel::{Env, ExecutionError, Program, RuntimeOptions, extensions};
+use cel::{Env, ExecutionError, common::ast::IdedExpr, extensions};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, de::Error as _};
 use serde_json::Value;
@@ -25,9 +26,10 @@ pub use self::{
 use crate::object::Path;
 
 const MAX_SOURCE_LEN: usize = 16 * 1024;
+/// The parser recurses, with nearly 200 KiB of stack a level in a debug build.
+const MAX_NESTING: u16 = 32;
 /// Evaluation recurses, so this bounds its stack.
 const MAX_DEPTH: usize = 100;
-const MAX_ITERATIONS: u64 = 250_000;
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
@@ -44,7 +46,7 @@ static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     for add in libraries {
         add(&mut env).expect("the standard extensions do not clash");
     }
-    env.set_options(RuntimeOptions::default().with_max_iterations(MAX_ITERATIONS));
+    budget::install(&mut env);
     Arc::new(env)
 });
 
@@ -63,7 +65,8 @@ pub struct Expr<V = ()>(Arc<Compiled>, PhantomData<V>);
 
 struct Compiled {
     source: String,
-    program: Program,
+    metered: IdedExpr,
+    loops: bool,
     /// Each variable used, with the only paths of it that the expression can reach.
     reads: Vec<(String, Vec<Path>)>,
 }
@@ -102,27 +105,43 @@ impl<V> Expr<V> {
 impl Compiled {
     fn new(source: &str, extra_variables: &[&str]) -> Result<Self, String> {
         if source.len() > MAX_SOURCE_LEN {
-            return Err(format!("an expression may be {MAX_SOURCE_LEN} bytes long; this one has {}", source.len()));
+            return Err(format!("the expression has {} bytes; the limit is {MAX_SOURCE_LEN}", source.len()));
         }
-        let invalid = |cause: String| format!("invalid expression `{}`: {cause}", source.trim());
-        let program = ENV.compile(source).map_err(|errors| {
-            let first = errors.errors.first();
-            invalid(first.map_or_else(String::new, |error| format!("{} (column {})", error.msg, error.pos.1)))
+        let invalid = |cause: String| format!("invalid expression `{}`: {cause}", quoted(source.trim()));
+        let mut metered = ENV.parser().max_recursion_depth(MAX_NESTING).parse(source).map_err(|errors| {
+            invalid(match errors.errors.first() {
+                _ if errors.errors.iter().any(|error| error.msg.contains("Recursion limit")) => {
+                    format!("it is nested or chained too deeply; the limit is {MAX_NESTING} levels")
+                }
+                first => first.map_or_else(String::new, |error| format!("{} (column {})", error.msg, error.pos.1)),
+            })
         })?;
-        let reads = analysis::reads(program.expression(), extra_variables).map_err(invalid)?;
-        Ok(Self { source: source.trim().to_owned(), program, reads })
+        let reads = analysis::reads(&metered, extra_variables).map_err(invalid)?;
+        let loops = budget::meter(&mut metered);
+        let compiled = Self { source: source.trim().to_owned(), metered, loops, reads };
+        if compiled.reads.is_empty() {
+            _ = compiled.execute(Vec::new()).map_err(invalid)?;
+        }
+        Ok(compiled)
     }
 
     fn run(&self, scope: &Scope<'_>) -> Result<cel::Value, EvalError> {
+        let variables = self.reads.iter().map(|(name, paths)| Ok((name.as_str(), scope.value(name, paths)?)));
+        let result = variables.collect::<Result<_, String>>().and_then(|variables| self.execute(variables));
+        result.and_then(|result| result.map_err(|error| self.describe(error))).map_err(|cause| self.error(cause))
+    }
+
+    /// The outer error is that of a runaway.
+    fn execute(&self, variables: Vec<(&str, cel::Value)>) -> Result<cel::ResolveResult, String> {
+        let clock = self.loops.then(budget::Clock::start);
         let mut context = cel::Context::with_env(ENV.clone());
-        for (name, paths) in &self.reads {
-            context.add_variable_from_value(name, scope.value(name, paths).map_err(|cause| self.error(cause))?);
-        }
-        self.program.execute(&context).map_err(|error| self.error(self.describe(error)))
+        clock.iter().for_each(|clock| context.set_interrupt(clock));
+        variables.into_iter().for_each(|(name, value)| context.add_variable_from_value(name, value));
+        budget::run(&self.metered, &context)
     }
 
     fn error(&self, cause: String) -> EvalError {
-        EvalError { expression: self.source.clone(), cause }
+        EvalError { expression: quoted(&self.source), cause }
     }
 
     /// The library's messages quote operands, which may be Secret values.
@@ -140,11 +159,16 @@ impl Compiled {
             E::NoSuchOverload(_)
             | E::UnexpectedType { .. }
             | E::UndeclaredReference(_)
-            | E::InvalidArgumentCount { .. }
-            | E::IterationBudgetExceeded { .. } => error.to_string(),
+            | E::InvalidArgumentCount { .. } => error.to_string(),
             _ => "a value has the wrong type".into(),
         }
     }
+}
+
+/// Enough of an expression to find it by, and little enough to leave the cause in sight.
+fn quoted(source: &str) -> String {
+    let (start, rest) = source.split_at(source.floor_char_boundary(200));
+    format!("{start}{}", if rest.is_empty() { "" } else { "…" })
 }
 
 impl<V: Variables> FromStr for Expr<V> {
@@ -213,6 +237,10 @@ mod tests {
             ("old == null && type(object.spec.size) == int", json!(true)),
             ("string(base64.decode('aGk=')).matches('^h') && math.greatest(1, 2) == 2", json!(true)),
             ("timestamp('2020-01-01T00:00:00Z') + duration('1h')", json!("2020-01-01T01:00:00Z")),
+            ("object.spec.tags.transformMap(i, tag, tag + 'x')[1].replace('x', 'yz')", json!("byz")),
+            ("sets.contains((object.spec.tags + ['a']).distinct().sortBy(tag, tag), ['b'])", json!(true)),
+            ("[?object.?spec.?size, ?object.?other] + [object.spec.tags.exists_one(t, t == 'a')]", json!([3, true])),
+            ("lists.range(20000).map(n, n * 2).filter(n, n % 4 == 0).size()", json!(10000)),
             ("env.CARGO_PKG_NAME", json!("crwatcher")),
         ] {
             assert_eq!(eval(source), Ok(expected), "{source}");
@@ -234,8 +262,31 @@ mod tests {
 
     #[test]
     fn runaway_expressions_are_stopped() {
-        let error = eval("lists.range(1000).all(a, lists.range(1000).all(b, lists.range(1000).all(c, true)))");
-        assert!(error.unwrap_err().contains("budget"));
-        assert!(eval(&["1"; 500].join("+")).is_err());
+        let note = "object.spec.note";
+        for (source, limit) in [
+            ("lists.range(object.spec.size * 200).all(a, lists.range(a * 3).all(b, true))".into(), "the limit is"),
+            (format!("[{note} + '{}']{}", "x".repeat(999), ".map(a, a + a)".repeat(20)), "MiB"),
+            (
+                format!("[{note}{}]{}", ".replace('', 'xxxxxxxxx')".repeat(5), ".map(a, {1: a, 2: [a]})".repeat(12)),
+                "MiB",
+            ),
+            (format!("{note}{} == '' || true", format!(".replace('', '{}')", "x".repeat(999)).repeat(9)), "MiB"),
+            ("lists.range(object.spec.size * 100000).distinct()".into(), "MiB"),
+        ] {
+            let error = eval(&source).unwrap_err();
+            assert!(error.contains("budget") && error.contains(limit), "{error}");
+        }
+    }
+
+    #[test]
+    fn what_would_always_run_away_is_refused_when_read() {
+        let ten = "[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]";
+        for source in [
+            "object.a || lists.range(1000).all(a, lists.range(1000).all(b, true))".into(),
+            format!("{}object.a{}", format!("{ten}.all(a, ").repeat(6), ")".repeat(6)),
+            format!("['{}']{}", "x".repeat(999), ".map(a, a + a)".repeat(20)),
+        ] {
+            assert!(source.parse::<Expr>().unwrap_err().contains("the limit is"), "{source}");
+        }
     }
 }

@@ -108,7 +108,7 @@ impl<V: Variables> FromStr for Template<V> {
     }
 }
 
-/// Where the expression that `text` starts with ends. Braces within its maps and strings do not count.
+/// Where the expression that `text` starts with ends. Braces within its maps, strings and comments do not count.
 fn closing_brace(text: &str) -> Option<usize> {
     let (bytes, mut at, mut depth) = (text.as_bytes(), 0, 0);
     loop {
@@ -116,6 +116,7 @@ fn closing_brace(text: &str) -> Option<usize> {
             b'}' if depth == 0 => return Some(at),
             b'}' => depth -= 1,
             b'{' => depth += 1,
+            b'/' if bytes.get(at + 1) == Some(&b'/') => at += text[at..].find('\n')?,
             quote @ (b'"' | b'\'') => {
                 let is_raw = at > 0 && bytes[at - 1].eq_ignore_ascii_case(&b'r');
                 let fence = &[quote; 3][..if bytes[at..].starts_with(&[quote; 3]) { 3 } else { 1 }];
@@ -262,6 +263,12 @@ mod tests {
         let template = json!({"n": "${object.size}", "s": "n=${object.size} $${x}", "m": "${{'}': 1}['}']}"});
         let rendered = ValueTemplate::<()>::try_from(template).unwrap().render(&Scope::new(&object("")));
         assert_eq!(rendered, Ok(json!({"n": 3, "s": "n=3 ${x}", "m": 1})));
+    }
+
+    #[test]
+    fn a_comment_may_hold_quotes_and_braces() {
+        let template: Template = "${object.size // it's not }\n + 1}".parse().unwrap();
+        assert_eq!(template.value(&Scope::new(&object(""))), Ok(json!(4)));
     }
 
     #[test]
