@@ -162,7 +162,7 @@ impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (position, segment) in self.0.iter().enumerate() {
             match segment {
-                Segment::Field(name) if !name.is_empty() && name.chars().all(is_plain) => {
+                Segment::Field(name) if !matches!(name.as_str(), "" | "$") && name.chars().all(is_plain) => {
                     write!(f, "{}{name}", if position > 0 { "." } else { "" })?;
                 }
                 Segment::Field(name) => write!(f, "[{}]", serde_json::Value::from(name.as_str()))?,
@@ -219,7 +219,7 @@ mod tests {
 
         #[test]
         fn a_path_that_parses_prints_as_itself(text in r#"[a.\[\]"'*0\\é$]{0,12}"#) {
-            if let Ok(path) = text.parse::<Path>() && !path.to_string().starts_with("$.") {
+            if let Ok(path) = text.parse::<Path>() {
                 prop_assert_eq!(path.to_string().parse::<Path>(), Ok(path));
             }
         }
