@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports)]
 
 pub mod backoff;
+mod cases;
 mod cli;
 pub mod cluster;
 mod config;
@@ -9,6 +10,8 @@ mod dispatch;
 mod engine;
 mod event;
 pub mod expr;
+#[cfg(test)]
+mod fuzz;
 pub mod handler;
 pub mod handlers;
 mod ledger;

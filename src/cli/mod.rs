@@ -1,10 +1,13 @@
 //! The command line.
 
+mod check;
+mod init;
 mod logging;
 mod plan;
 mod rbac;
 mod release;
 mod run;
+mod test;
 
 use std::{
     io::{self, Write as _},
@@ -34,7 +37,11 @@ enum Command {
     /// Watch, and send events to the handlers
     Run(run::Options),
     /// Validate the file
-    Check(ConfigFile),
+    Check(check::Options),
+    /// Run events from a file through the filters and templates, with no cluster
+    Test(test::Options),
+    /// Write a file to start from
+    Init(init::Options),
     /// Print the least RBAC that the file needs
     Rbac(rbac::Options),
     /// Print the JSON Schema of the file, for editors
@@ -103,6 +110,10 @@ fn print(text: &str) -> io::Result<()> {
     }
 }
 
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 fn completions(shell: clap_complete::Shell) -> String {
     // A program with handlers of its own has its own name.
     let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
@@ -116,11 +127,9 @@ impl Command {
     async fn run(self, registry: Registry) -> anyhow::Result<()> {
         match self {
             Self::Run(options) => options.run(registry).await,
-            Self::Check(file) => {
-                let watchers = file.load(&registry)?.watchers.len();
-                println!("{} is valid: {watchers} watchers", file.path.display());
-                Ok(())
-            }
+            Self::Check(options) => options.run(&registry).await,
+            Self::Test(options) => options.run(&registry),
+            Self::Init(options) => options.run(&registry).await,
             Self::Rbac(options) => options.run(&registry),
             Self::Schema => Ok(print(&format!("{:#}\n", Config::schema(&registry)))?),
             Self::Completions { shell } => Ok(print(&completions(shell))?),

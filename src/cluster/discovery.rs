@@ -19,7 +19,7 @@ use crate::settings::did_you_mean;
 
 /// Long enough for hundreds of starting watchers to share one answer, short enough to see a new CRD at once.
 const FRESH_FOR: Duration = Duration::from_secs(1);
-const JSON: &str = "application/json";
+pub(super) const JSON: &str = "application/json";
 
 /// A resource as a user names it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -156,13 +156,19 @@ impl Cluster {
     }
 }
 
-fn version_of(list: &APIResourceList) -> &str {
+pub(super) fn version_of(list: &APIResourceList) -> &str {
     list.group_version.rsplit('/').next().unwrap_or_default()
 }
 
-fn top_level(versions: &[APIResourceList]) -> impl Iterator<Item = (&APIResourceList, &APIResource)> {
+pub(super) fn top_level(versions: &[APIResourceList]) -> impl Iterator<Item = (&APIResourceList, &APIResource)> {
     let all = versions.iter().flat_map(|list| list.resources.iter().map(move |resource| (list, resource)));
     all.filter(|(_, resource)| !resource.name.contains('/'))
+}
+
+/// Whether `name` is the resource's plural, singular, kind or short name.
+pub(super) fn goes_by(served: &APIResource, name: &str) -> bool {
+    let names = [&served.name, &served.singular_name, &served.kind].into_iter();
+    names.chain(served.short_names.iter().flatten()).any(|known| known.eq_ignore_ascii_case(name))
 }
 
 fn explain_missing(wanted: &ResourceRef, versions: &[APIResourceList]) -> String {
@@ -172,10 +178,7 @@ fn explain_missing(wanted: &ResourceRef, versions: &[APIResourceList]) -> String
     if let (Some(version), false) = (&wanted.version, others.is_empty()) {
         return format!("the server has no version {version} of {wanted}; it serves {}", others.join(", "));
     }
-    let is_other_name = |served: &APIResource| {
-        served.kind.eq_ignore_ascii_case(plural) || served.short_names.iter().flatten().any(|short| short == plural)
-    };
-    let hint = match top_level(versions).find(|(_, served)| is_other_name(served)) {
+    let hint = match top_level(versions).find(|(_, served)| goes_by(served, plural)) {
         Some((_, served)) => format!("; did you mean `{}`?", served.name),
         None => did_you_mean(plural, top_level(versions).map(|(_, served)| served.name.as_str())),
     };

@@ -3,6 +3,8 @@
 mod connect;
 mod discovery;
 mod identity;
+mod names;
+mod openapi;
 mod request;
 
 use std::{sync::Arc, time::Duration};
@@ -15,7 +17,7 @@ pub use self::{
     discovery::{Resource, ResourceRef},
     request::ApiError,
 };
-pub(crate) use self::{identity::Identity, request::Streamed};
+pub(crate) use self::{identity::Identity, names::guess_plural, openapi::Schemas, request::Streamed};
 
 /// No ordinary request waits longer than this for its next byte.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);

@@ -71,15 +71,13 @@ impl Config {
     }
 
     pub fn from_file(file: &YamlFile, registry: &Registry) -> Result<Self, FileError> {
-        registry.scoped(|| Self::from_value(file.value())).map_err(|invalid| file.error(&invalid))
+        registry.scoped(|| Self::check(file)).map_err(|invalid| file.error(&invalid))
     }
 
-    fn from_value(source: &Value) -> Result<Self, Invalid> {
-        let Some(mut keys) = source.as_object().cloned() else {
+    fn check(yaml: &YamlFile) -> Result<Self, Invalid> {
+        let (source, Some(mut keys)) = (yaml.value(), yaml.top_keys()) else {
             return Err(Invalid::new("expected a map with the key `watchers`"));
         };
-        // As in Compose files, these are a place to define anchors.
-        keys.retain(|key, _| !key.starts_with("x-"));
         let (section_keys, mut sections) = (Plugin::<dyn AnySection>::names(), Sections::default());
         for key in &section_keys {
             if let Some(value) = keys.remove(*key).filter(|value| !value.is_null()) {

@@ -49,16 +49,3 @@ fn faults_name_their_line_and_cause() {
         assert!(error.starts_with(&format!("w.yaml:{line}:")) && error.contains(cause), "{tail}: {error}");
     }
 }
-
-#[test]
-fn huge_deep_and_alias_bombed_files_are_refused() {
-    let mut bomb = "x-0: &a0 [x, x, x, x, x, x, x, x, x, x]\n".to_owned();
-    for level in 1..12 {
-        bomb += &format!("x-{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 10].join(", "));
-    }
-    let deep = format!("x-a: {}{}", "[".repeat(10_000), "]".repeat(10_000));
-    for text in [bomb, deep, "#".repeat(9 << 20)] {
-        let error = load(&format!("{text}\nwatchers: [{{plural: pods}}]")).err().unwrap();
-        assert!(error.contains("limit") || error.contains("too"), "{error}");
-    }
-}

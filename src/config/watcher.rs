@@ -12,7 +12,7 @@ use super::{
     handler::{HandlerEntry, Startup},
 };
 use crate::{
-    cluster::ResourceRef,
+    cluster::{ResourceRef, guess_plural},
     handler::{Permission, Sections, Setup},
     object::Path,
     settings::{HumanDuration, Invalid},
@@ -177,7 +177,9 @@ impl WatcherEntry {
         } else if let Some((plural, group)) = plural.split_once('.') {
             Err(Invalid::at("plural", format!("write `plural: {plural}` and `group: {group}`")))
         } else if !is_dns_name(plural) {
-            Err(Invalid::at("plural", format!("`{plural}` is not a resource's plural in lower case, such as `pods`")))
+            let guess = Some(guess_plural(plural)).filter(|guess| !plural.is_empty() && is_dns_name(guess));
+            let hint = guess.map_or(", such as `pods`".into(), |guess| format!("; did you mean `{guess}`?"));
+            Err(Invalid::at("plural", format!("`{plural}` is not a resource's plural in lower case{hint}")))
         } else if let Some((key, text)) = [("group", group), ("version", version)]
             .into_iter()
             .find(|(_, text)| !text.is_empty() && !is_dns_name(text))

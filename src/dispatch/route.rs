@@ -163,7 +163,7 @@ impl Lane {
         offer.old().is_some_and(|old| self.when_holds(event(old)) == Ok(true))
     }
 
-    fn when_holds(&self, mut event: Event) -> Result<bool, EvalError> {
+    pub fn when_holds(&self, mut event: Event) -> Result<bool, EvalError> {
         // Conditions give only yes or no, so they may see real values. A restored side has none to compare.
         if event.old.as_ref().is_none_or(|old| old.revealed().is_revealed_secret()) {
             event = event.revealed();

@@ -6,6 +6,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
+use super::FileError;
+
+/// Of a message that quotes a huge value.
+const SHOWN_AT_EACH_END: usize = 500;
+
 /// A fault in a config value. Its path leads to the line that the user is shown.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invalid {
@@ -35,6 +40,17 @@ impl Invalid {
         self
     }
 
+    /// The fault as the user sees it. `place` names the file and line.
+    pub(crate) fn located(&self, place: &str) -> FileError {
+        let mut text = self.to_string().replace(char::is_control, " ");
+        if text.len() > 2 * SHOWN_AT_EACH_END {
+            let middle =
+                text.floor_char_boundary(SHOWN_AT_EACH_END)..text.ceil_char_boundary(text.len() - SHOWN_AT_EACH_END);
+            text.replace_range(middle, "…");
+        }
+        FileError(format!("{place}: {text}"))
+    }
+
     /// For `Deserialize` implementations: an error that keeps the path.
     pub fn into_serde<E: serde::de::Error>(self) -> E {
         let error = E::custom(&self.message);
@@ -60,7 +76,8 @@ impl std::error::Error for Invalid {}
 /// "; did you mean `x`?" for the nearest candidate, or nothing if none is near.
 pub fn did_you_mean<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     let distance = |candidate: &str| strsim::damerau_levenshtein(&given.to_lowercase(), &candidate.to_lowercase());
-    let near = candidates.into_iter().map(|candidate| (distance(candidate), candidate)).min();
+    let could_be_near = |candidate: &&str| given.len() <= 2 * candidate.len() + 1;
+    let near = candidates.into_iter().filter(could_be_near).map(|candidate| (distance(candidate), candidate)).min();
     near.filter(|(distance, candidate)| *distance <= candidate.len().div_ceil(3))
         .map_or_else(String::new, |(_, candidate)| format!("; did you mean `{candidate}`?"))
 }

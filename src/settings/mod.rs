@@ -9,7 +9,6 @@ mod yaml;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use serde_json::Value;
 
-pub(crate) use self::invalid::from_value;
 pub use self::{
     credential::Credential,
     duration::HumanDuration,
@@ -17,6 +16,7 @@ pub use self::{
     registry::{Plugin, PluginKind, Registry},
     yaml::{FileError, YamlFile},
 };
+pub(crate) use self::{invalid::from_value, yaml::read_text};
 
 /// Reads text that people often leave unquoted, such as `5` or `true`. For `#[serde(deserialize_with)]`.
 pub fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {

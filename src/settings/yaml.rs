@@ -7,12 +7,14 @@ use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
 };
-use serde_json::Value;
+use serde_json::{Map, Value};
 use serde_saphyr::{Options, Spanned};
 
 use super::{Invalid, from_value};
 
 const MAX_FILE_LEN: u64 = 8 << 20;
+const MAX_TEXT_LEN: usize = 16 << 20;
+const MAX_NODES: usize = 300_000;
 const MAX_DEPTH: usize = 64;
 
 /// A file that cannot be used. The command line exits with status 2 for it.
@@ -29,24 +31,25 @@ pub struct YamlFile {
 
 impl YamlFile {
     pub fn read(path: &Path) -> Result<Self, FileError> {
-        let name = path.display().to_string();
-        let mut text = String::new();
-        std::fs::File::open(path)
-            .and_then(|file| DecodeReaderBytes::new(file).take(MAX_FILE_LEN + 1).read_to_string(&mut text))
-            .map_err(|error| FileError(format!("cannot read {name}: {error}")))?;
-        Self::new(&name, text)
+        Self::new(&path.display().to_string(), read_text(path, MAX_FILE_LEN)?)
     }
 
     /// `name` stands for the file in messages.
     pub fn new(name: &str, text: String) -> Result<Self, FileError> {
-        if text.len() as u64 > MAX_FILE_LEN {
-            return Err(FileError(format!("{name}: the file is larger than the limit of {} MiB", MAX_FILE_LEN >> 20)));
-        }
+        check_len(name, &text, MAX_FILE_LEN)?;
         let mut documents: Vec<Value> =
             serde_saphyr::from_multiple_with_options(&text, options()).map_err(|error| {
                 let place = error.location().map_or_else(String::new, |at| format!(":{}:{}", at.line(), at.column()));
                 let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-                FileError(format!("{name}{place}: invalid YAML: {cause}"))
+                FileError(if cause.contains("too large or too complex") || cause.contains("recursion limit") {
+                    format!(
+                        "{name}{place}: the file is too large or too deep with its aliases expanded; the limits are \
+                         {MAX_NODES} values, {} MiB of text and {MAX_DEPTH} levels",
+                        MAX_TEXT_LEN >> 20
+                    )
+                } else {
+                    format!("{name}{place}: invalid YAML: {}", cause.replace(char::is_control, " "))
+                })
             })?;
         documents.retain(|document| !document.is_null());
         match (documents.pop(), documents.is_empty()) {
@@ -58,6 +61,12 @@ impl YamlFile {
 
     pub fn value(&self) -> &Value {
         &self.value
+    }
+
+    /// The top-level map, without the keys that start with `x-`: as in Compose files, those are a place for anchors.
+    pub(crate) fn top_keys(&self) -> Option<Map<String, Value>> {
+        let keys = self.value.as_object()?.iter().filter(|(key, _)| !key.starts_with("x-"));
+        Some(keys.map(|(key, value)| (key.clone(), value.clone())).collect())
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
@@ -77,9 +86,23 @@ impl YamlFile {
             };
             (line, column, outline) = (name.defined.line(), name.defined.column(), Some(inner));
         }
-        let cause: String = invalid.to_string().chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
-        FileError(format!("{}:{line}:{column}: {cause}", self.name))
+        invalid.located(&format!("{}:{line}:{column}", self.name))
     }
+}
+
+pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
+    let (name, mut text) = (path.display().to_string(), String::new());
+    std::fs::File::open(path)
+        .and_then(|file| DecodeReaderBytes::new(file).take(limit + 1).read_to_string(&mut text))
+        .map_err(|error| FileError(format!("cannot read {name}: {error}")))?;
+    check_len(&name, &text, limit).map(|()| text)
+}
+
+fn check_len(name: &str, text: &str, limit: u64) -> Result<(), FileError> {
+    if text.len() as u64 > limit {
+        return Err(FileError(format!("{name}: the file is larger than the limit of {} MiB", limit >> 20)));
+    }
+    Ok(())
 }
 
 fn options() -> Options {
@@ -90,8 +113,9 @@ fn options() -> Options {
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
-            max_nodes: 300_000,
-            max_events: 600_000,
+            max_nodes: MAX_NODES,
+            max_events: 2 * MAX_NODES,
+            max_total_scalar_bytes: MAX_TEXT_LEN,
             // One anchor shared by hundreds of watchers is normal; the totals stop a bomb.
             enforce_alias_anchor_ratio: false,
         },

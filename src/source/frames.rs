@@ -153,7 +153,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::object::scan::tests::{awkward_json, seeded};
+    use crate::{
+        fuzz::{JSON_PIECES, mutants},
+        object::scan::tests::{awkward_json, seeded},
+    };
 
     fn read(text: &[u8], step: usize) -> Result<(Vec<Value>, PageEnd), ApiError> {
         let (mut page, mut items) = (Page::default(), Vec::new());
@@ -169,6 +172,19 @@ mod tests {
             assert!(read(text.as_bytes(), 64).is_err(), "{text}");
         }
         assert_eq!(read(br#"{"items":null}"#, 1).unwrap().0, [] as [Value; 0]);
+    }
+
+    #[test]
+    fn fuzzed_pages_give_what_serde_finds_however_they_are_cut() {
+        let seed = r#"{"n":1,"items":[{"a":"]}\\"},{"items":[{}]} ],"metadata":{"continue":"c"},"z":[null]}"#;
+        for (text, step) in mutants(&[seed], JSON_PIECES).zip((1..70).cycle()) {
+            let items = read(text.as_bytes(), step).ok().map(|(items, _)| Value::from(items));
+            assert_eq!(items, read(text.as_bytes(), text.len()).ok().map(|(items, _)| items.into()), "{text}");
+            if let Ok(mut list) = serde_json::from_str::<Value>(&text) {
+                let is_list = |items: &Value| items.as_array().is_some_and(|items| items.iter().all(Value::is_object));
+                assert_eq!(items, list.get_mut("items").map(Value::take).filter(is_list), "{text}");
+            }
+        }
     }
 
     proptest! {

@@ -12,6 +12,8 @@ use crate::{
     source::{Namespaces, Part, Report},
 };
 
+const ANY_TIME: Span = Span { after: 0, at: u64::MAX };
+
 /// An object has vanished from a selector. Only the server can say whether it was deleted, or merely left.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Question {
@@ -43,12 +45,16 @@ impl Core {
             let outside =
                 self.ledger.entries().map(|(key, _)| key).filter(|key| !namespaces.contains(&key.namespace()));
             for key in outside.cloned().collect::<Vec<_>>() {
-                let span = Span { after: 0, at: u64::MAX };
                 // A namespace also leaves a selector by being deleted, and then so were its objects.
-                if follows_labels { self.ask(&key, None, true, span) } else { self.settle(&key, true, span, now) }
+                if follows_labels { self.ask(&key, None, true, ANY_TIME) } else { self.leave(&key, now) }
             }
         }
         self.note_listed();
+    }
+
+    /// The object still exists, and is no longer watched.
+    pub fn leave(&mut self, key: &Key, now: Instant) {
+        self.settle(key, true, ANY_TIME, now);
     }
 
     pub fn report(&mut self, part: &Part, report: Report, now: Instant) {

@@ -1,0 +1,78 @@
+use testkit::{ControlPlane, Credential, unique};
+
+use super::{assert_says, exits};
+use crate::support::{app, configmaps, under_generated_rbac, watcher};
+
+const CHECK: [&str; 2] = ["check", "--cluster"];
+
+#[tokio::test]
+async fn every_resource_that_is_not_served_is_named_with_what_to_write() {
+    let config = "watchers:
+- {plural: configmap}
+- {plural: deployment, group: apps}
+- {plural: deployments}
+- {plural: jobs, group: batch, version: v9}
+- {plural: gadgets, group: absent.example.com}
+- {plural: pods, filter: {fields: spec.nonsense=1}}
+- {plural: nodes, namespace: default}
+- {plural: secrets}";
+    let expected = [
+        "did you mean `configmaps`?",
+        "deployment.apps; did you mean `deployments`?",
+        r#"did you mean `group: "apps"` and `plural: deployments`?"#,
+        "no version v9 of jobs.batch; it serves v1",
+        "is its CRD installed?",
+        "error: pods: filter.fields: field label not supported: spec.nonsense",
+        "warning: nodes: the resource has no namespaces",
+        "secrets: found Secret in v1",
+        "6 errors",
+    ];
+    assert_says(&exits(&app(config).await, 1, &CHECK).await, &expected);
+}
+
+#[tokio::test]
+async fn each_missing_permission_is_named_and_the_generated_ones_suffice() {
+    let (cluster, maps, account) = (ControlPlane::shared().await, configmaps().await, unique("reader"));
+    let token = cluster.service_account("default", &account).await;
+    cluster.grant("default", &account, &["list", "watch"], &maps).await;
+    let config = watcher(&maps, "handlers: [{type: stdout, finalizer: true}]")
+        + "- {plural: pods, namespace: default, serviceAccount: default/pods}";
+    let app = app(config).await;
+
+    let text = exits(&app.clone().kubeconfig(cluster.kubeconfig_as(Credential::Token(&token))), 1, &CHECK).await;
+    let patch = format!("forbidden to patch configmaps in namespace {}", maps.namespace.as_ref().unwrap());
+    assert_says(&text, &[&patch, "forbidden to impersonate serviceaccounts/pods", "default/pods: cannot be tested"]);
+    assert!(!text.contains("forbidden to list"), "{text}");
+
+    assert_says(&exits(&under_generated_rbac(cluster, app).await, 0, &CHECK).await, &["7 permissions granted"]);
+}
+
+#[tokio::test]
+async fn paths_that_the_schema_lacks_are_warned_of() {
+    let config = r#"watchers:
+- group: apps
+  plural: deployments
+  filter: {expr: "object.spec.replics > 0 && object.metadata.labels.any == 'x'"}
+  changes:
+  - spec.template.spec.containers.image
+  - spec.template.spec.containers[*].resources.limits.cpu
+  - spec.template.spec.containers[0].imgae
+  - spec.strategy.rollingUpdate.maxSurge
+  - metadata.labels.app.kubernetes
+  handlers: [{type: stdout, when: "has(old.staus)"}]"#;
+    let expected = [
+        "filter.expr: `spec.replics` is not in the schema: `spec` has no field `replics`; did you mean `replicas`?",
+        "has no field `imgae`; did you mean `image`?",
+        "`metadata.labels.app` is of type string",
+        "when: `staus` is not in the schema: Deployment has no field `staus`; did you mean `status`?",
+        "4 warnings",
+    ];
+    assert_says(&exits(&app(config).await, 0, &CHECK).await, &expected);
+}
+
+#[tokio::test]
+async fn a_custom_resource_that_keeps_any_field_lacks_none() {
+    let app = app(watcher(&ControlPlane::shared().await.crd().await, "changes: [spec.any.thing]")).await;
+    // The server publishes a new schema a moment after it serves the resource.
+    testkit::eventually("a clean check", async || exits(&app, 0, &CHECK).await.contains("0 warnings")).await;
+}
