@@ -108,8 +108,11 @@ fn cases(file: &Rc<YamlFile>) -> Result<Vec<Case>, Invalid> {
         cases: Vec<Map<String, Value>>,
     }
 
-    let keys = file.top_keys().ok_or_else(|| Invalid::new("expected a map with the key `cases`"))?;
-    let Top { cases } = from_value(keys.into(), Vec::new)?;
+    let cases = match file.top_keys() {
+        Some(keys) => from_value::<Top>(keys.into(), Vec::new)?.cases,
+        None if file.value().is_array() => from_value(file.value().clone(), Vec::new)?,
+        None => return Err(Invalid::new("expected a map with the key `cases`, or one event in JSON on each line")),
+    };
     if cases.is_empty() {
         return Err(Invalid::at("cases", "list at least one case"));
     }
@@ -118,7 +121,9 @@ fn cases(file: &Rc<YamlFile>) -> Result<Vec<Case>, Invalid> {
 
 /// A case is one step with a name, or a name and `steps`.
 fn case(file: &Rc<YamlFile>, index: usize, mut keys: Map<String, Value>) -> Result<Case, Invalid> {
-    let in_case = move |invalid: Invalid| invalid.under(index).under("cases");
+    let is_bare_list = file.value().is_array();
+    let in_case =
+        move |invalid: Invalid| if is_bare_list { invalid.under(index) } else { invalid.under(index).under("cases") };
     let name = keys.remove("name").map(crate::settings::text).transpose();
     let name = name.map_err(|error| in_case(Invalid::at("name", error)))?;
     let steps: Vec<_> = match keys.remove("steps") {

@@ -29,7 +29,7 @@ impl Options {
         let (mut total, mut failed) = (0, 0);
         for path in &self.cases {
             for case in cases::read(path)? {
-                let name = excerpt(&case.name, MAX_LINE_LEN);
+                let name = case.name.replace(char::is_control, " ");
                 // The engine would log each failed expression that the verdict shows.
                 let verdict = with_default(NoSubscriber::default(), || cases::run(&config, case))?;
                 (total, failed) = (total + 1, failed + usize::from(!verdict.passed));

@@ -35,6 +35,8 @@ fn faults_name_their_line_and_cause() {
         ("  filter:\n    expr: object.spec ==", 4, "invalid expression"),
         ("  filter: app=web", 3, "not an annotation key"),
         ("  metadataOnly: true\n  changes:\n  - metadata\n  - spec", 6, "can never change"),
+        ("  filter:\n    labels:\u{a0}a=b", 3, "line 4 has a no-break space"),
+        ("- plural: pods.", 3, "not a resource's plural"),
         ("- plural: pods", 3, "duplicate name `pods`"),
         ("  plural: jobs", 3, "duplicate"),
         ("  handlers:\n  - type: stdot", 4, "unknown handler `stdot`; did you mean `stdout`?"),

@@ -174,7 +174,7 @@ impl WatcherEntry {
         if let Some((group, version)) = group.split_once('/').or(version.split_once('/')) {
             let key = if self.group.as_ref().is_some_and(|group| group.contains('/')) { "group" } else { "version" };
             Err(Invalid::at(key, format!("write `group: {group}` and `version: {version}`")))
-        } else if let Some((plural, group)) = plural.split_once('.') {
+        } else if let Some((plural, group)) = plural.split_once('.').filter(|(_, group)| !group.is_empty()) {
             Err(Invalid::at("plural", format!("write `plural: {plural}` and `group: {group}`")))
         } else if !is_dns_name(plural) {
             let guess = Some(guess_plural(plural)).filter(|guess| !plural.is_empty() && is_dns_name(guess));

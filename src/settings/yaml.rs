@@ -48,7 +48,7 @@ impl YamlFile {
                         MAX_TEXT_LEN >> 20
                     )
                 } else {
-                    format!("{name}{place}: invalid YAML: {}", cause.replace(char::is_control, " "))
+                    format!("{name}{place}: invalid YAML: {}{}", cause.replace(char::is_control, " "), odd_space(&text))
                 })
             })?;
         documents.retain(|document| !document.is_null());
@@ -86,7 +86,7 @@ impl YamlFile {
             };
             (line, column, outline) = (name.defined.line(), name.defined.column(), Some(inner));
         }
-        invalid.located(&format!("{}:{line}:{column}", self.name))
+        FileError(format!("{}{}", invalid.located(&format!("{}:{line}:{column}", self.name)), odd_space(&self.text)))
     }
 }
 
@@ -103,6 +103,15 @@ fn check_len(name: &str, text: &str, limit: u64) -> Result<(), FileError> {
         return Err(FileError(format!("{name}: the file is larger than the limit of {} MiB", limit >> 20)));
     }
     Ok(())
+}
+
+/// Text pasted from a web page has these, and they cannot be seen.
+fn odd_space(text: &str) -> String {
+    let is_odd = |line: &str| line.contains(":\u{a0}") || line.trim_start_matches([' ', '-']).starts_with('\u{a0}');
+    let line = text.lines().position(is_odd);
+    line.map_or_else(String::new, |line| {
+        format!(" (line {} has a no-break space, which is no space to YAML)", line + 1)
+    })
 }
 
 fn options() -> Options {

@@ -1,7 +1,7 @@
 //! The product against a real API server. One binary, since each one costs a link and a control plane.
 
-mod rest;
 mod files;
+mod rest;
 mod sinks;
 mod support;
 mod tools;

@@ -130,6 +130,8 @@ async fn recorded_events_go_through_another_filter() {
             test(&format!("watchers: [{{plural: configmaps, filter: {{expr: {filter}}}}}]"), &run.stdout(), 0).await;
         text.lines().filter_map(|line| Some(line.split_once("gets ")?.1)).collect::<Vec<_>>().join(", ")
     };
+    let as_list = json!(run.events()).to_string();
+    assert_says(&test("watchers: [{name: recorder, plural: configmaps}]", &as_list, 0).await, &["4 cases passed"]);
     assert_eq!(got("true").await, "added (list), updated (watch), updated (watch), deleted (watch)");
     assert_eq!(got("object.data.n == '2'").await, "added (filter), deleted (filter)");
 }
