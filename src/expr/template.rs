@@ -38,6 +38,11 @@ impl<V> Template<V> {
         self.parts.iter().filter_map(|part| if let Part::Hole(expr) = part { Some(expr) } else { None })
     }
 
+    /// The text with `filler` for each expression, to check its shape when the file is read.
+    pub fn outline(&self, filler: &str) -> String {
+        self.parts.iter().map(|part| if let Part::Text(text) = part { text } else { filler }).collect()
+    }
+
     /// Fills in the text. Strings go in as they are, other values as JSON.
     pub fn render(&self, scope: &Scope<'_>) -> Result<String, EvalError> {
         self.render_with(scope, Ok)

@@ -14,17 +14,23 @@ pub enum Credential {
 }
 
 impl Credential {
-    /// The current value, without a final line break. A file is read on each call, so a rotation is seen at once.
+    /// The current value, without a BOM or a final line break. A file is read on each call, so a rotation is seen at once.
     pub fn read(&self) -> anyhow::Result<String> {
-        let mut value = match self {
+        let value = match self {
             Self::File(path) => {
                 std::fs::read_to_string(path).with_context(|| format!("cannot read credential file {}", path.display()))
             }
             // The error would quote a value that is not Unicode.
             Self::Env(name) => std::env::var(name).ok().with_context(|| format!("variable {name} is not set")),
         }?;
-        value.truncate(value.trim_end_matches(['\r', '\n']).len());
-        Ok(value)
+        Ok(value.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+    }
+
+    /// As [`read`](Self::read), for a value that cannot be empty, and cannot start or end with a space.
+    pub fn read_token(&self) -> anyhow::Result<String> {
+        let token = self.read()?.trim().to_owned();
+        anyhow::ensure!(!token.is_empty(), "credential {self:?} is empty");
+        Ok(token)
     }
 }
 

@@ -2,7 +2,11 @@
 //!
 //! Filling one in gives a rejection where the object is at fault, and a retry where a credential is.
 
-use std::{borrow::Cow, collections::BTreeMap, path::PathBuf};
+use std::{
+    borrow::Cow,
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context as _, ensure};
 use base64::{Engine as _, engine::general_purpose::STANDARD};
@@ -68,7 +72,7 @@ impl<V> UrlTemplate<V> {
     pub fn render(&self, scope: &Scope<'_>) -> Result<Url, Failure> {
         match (&self.fixed, &self.text) {
             (Some(url), _) => Ok(url.clone()),
-            (_, Text::Credential(credential)) => Ok(parse_url(credential.read()?.trim_start_matches('\u{feff}'))?),
+            (_, Text::Credential(credential)) => Ok(parse_url(&credential.read()?)?),
             (_, Text::Template(template)) => {
                 parse_url(&template.render_url(scope).map_err(Failure::reject)?).map_err(Failure::reject)
             }
@@ -139,7 +143,7 @@ impl<V> Headers<V> {
     /// Sets the headers on `request`, replacing any of the same names.
     pub fn apply(&self, scope: &Scope<'_>, request: Request) -> Result<Request, Failure> {
         self.0.iter().try_fold(request, |request, (name, text)| match text {
-            Text::Credential(credential) => Ok(request.secret_header(name.clone(), &read_token(credential)?)?),
+            Text::Credential(credential) => Ok(request.secret_header(name.clone(), &credential.read_token()?)?),
             Text::Template(template) => {
                 let value = template.render(scope).map_err(Failure::reject)?;
                 let is_secret = name == header::AUTHORIZATION || reads_env(template);
@@ -180,13 +184,6 @@ impl<V> Headers<V> {
 
 fn reads_env<V>(template: &Template<V>) -> bool {
     template.expressions().any(|expr| !expr.paths("env").is_empty())
-}
-
-/// Without the BOM and the spaces that an editor may have left around it.
-fn read_token(credential: &Credential) -> anyhow::Result<String> {
-    let token = credential.read()?.trim_start_matches('\u{feff}').trim().to_owned();
-    ensure!(!token.is_empty(), "credential {credential:?} is empty");
-    Ok(token)
 }
 
 impl<V> Default for Headers<V> {
@@ -247,7 +244,7 @@ impl Auth {
     pub fn apply(&self, request: Request) -> anyhow::Result<Request> {
         match self {
             Self::Bearer(token) => {
-                request.secret_header(header::AUTHORIZATION, &format!("Bearer {}", read_token(token)?))
+                request.secret_header(header::AUTHORIZATION, &format!("Bearer {}", token.read_token()?))
             }
             Self::Basic { username, password } => {
                 let password = password.read()?;
@@ -263,7 +260,7 @@ impl Auth {
     }
 }
 
-/// PEM files for https. They are read again when they change.
+/// PEM files for TLS. They are read again when they change.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(try_from = "UncheckedTls")]
 pub struct ClientTls(pub(super) UncheckedTls);
@@ -278,6 +275,17 @@ pub(super) struct UncheckedTls {
     pub cert: Option<PathBuf>,
     /// The private key of `cert`.
     pub key: Option<PathBuf>,
+}
+
+impl ClientTls {
+    pub fn ca(&self) -> Option<&Path> {
+        self.0.ca.as_deref()
+    }
+
+    /// Our certificate chain and its key.
+    pub fn identity(&self) -> Option<(&Path, &Path)> {
+        self.0.cert.as_deref().zip(self.0.key.as_deref())
+    }
 }
 
 impl TryFrom<UncheckedTls> for ClientTls {
