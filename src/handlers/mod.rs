@@ -3,6 +3,8 @@
 pub mod cloud;
 pub mod exec;
 mod file;
+#[cfg(feature = "nats")]
+mod nats;
 pub mod stdout;
 pub mod webhook;
 
@@ -11,7 +13,10 @@ use crate::Registry;
 impl Registry {
     /// A registry with everything that the `crwatcher` binary has.
     pub fn builtin() -> Self {
-        cloud::register(Self::default())
+        let registry = Self::default();
+        #[cfg(feature = "nats")]
+        let registry = registry.handler::<nats::NatsConfig>("nats");
+        cloud::register(registry)
             .handler::<file::FileConfig>("file")
             .handler::<stdout::StdoutConfig>("stdout")
             .handler::<webhook::WebhookConfig>("webhook")

@@ -63,10 +63,10 @@ impl Settings {
         if self.content.is_some() && template.expressions().any(|expr| !expr.paths("key").is_empty()) {
             return Err("with `content` each object is one file, so there is no `key`".into());
         }
-        if ["/", "./", "../"].iter().any(|start| template.source().starts_with(start)) {
-            return Err("the path lies within `dir`, so it cannot start with `/`, `./` or `../`".into());
+        if template.source().starts_with('/') {
+            return Err("the path lies within `dir`, so it cannot start with `/`".into());
         }
-        template.literal().map_or(Ok(()), |text| RelativePath::try_from(text.to_owned()).map(drop))
+        RelativePath::try_from(template.outline("x")).map(drop)
     }
 }
 
