@@ -195,7 +195,7 @@ impl Ledger {
         let packed = if unchanged && !object.revealed().is_revealed_secret() {
             entry.object.clone()
         } else {
-            self.packer.pack(&object)
+            self.packer.repack(&object, &entry.object)
         };
         let old = Some(std::mem::replace(&mut entry.object, packed.clone())).filter(|_| !unchanged);
         let marks = entry.marks;
@@ -222,7 +222,7 @@ impl Ledger {
         self.touch(key);
         let Vanished { last, span } = entry.vanished.map_or(Vanished { last: None, span }, |vanished| *vanished);
         let (cause, packed, object) = match last {
-            Some(last) if !still_exists => (Cause::Watch, self.packer.pack(&last), last),
+            Some(last) if !still_exists => (Cause::Watch, self.packer.repack(&last, &entry.object), last),
             _ => {
                 let object = self.packer.unpack(key, &entry.object);
                 (if still_exists { Cause::Filter } else { Cause::List }, entry.object, object)

@@ -164,6 +164,7 @@ impl Task {
         if ending != Some(Finish::HandOver) {
             (0..self.handlers.len()).for_each(|lane| self.start_calls(lane, self.feed.is_none(), now));
         }
+        self.core.ledger.packer.tidy();
         while self.core.has_questions()
             && let Some(resource) = self.link.resource.read().clone()
             && let Some(question) = self.core.next_question(MAX_LOOKUPS)

@@ -4,7 +4,12 @@ use anyhow::Context as _;
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Key, Masker, Object, Stamp, scan};
+use super::{
+    Key, Masker, Object, Stamp,
+    scan::{self, Member},
+};
+
+const BROKEN: &str = "an object is not well-formed";
 
 /// Prepares the objects of one resource.
 pub(crate) struct Ingest {
@@ -29,32 +34,39 @@ impl Ingest {
         Ok(Self::new(field("apiVersion"), field("kind"), masker.clone()).object(&value.to_string(), false)?.0)
     }
 
-    /// The object and its resourceVersion.
+    /// The object that `served` starts with, and its resourceVersion.
     pub fn object<'a>(&self, served: &'a str, managed_fields: bool) -> anyhow::Result<(Object, &'a str)> {
         let mut text = String::with_capacity(self.opening.len() + served.len());
         text.push_str(&self.opening);
         let [mut name, mut namespace, mut uid, mut version] = [""; 4];
-        for member in scan::members(served) {
-            match member.key {
-                r#""apiVersion""# | r#""kind""# => {}
-                r#""metadata""# => {
-                    text.push_str(r#","metadata":{"#);
-                    for field in scan::members(member.value) {
-                        match field.key {
-                            r#""name""# => name = field.value,
-                            r#""namespace""# => namespace = field.value,
-                            r#""uid""# => uid = field.value,
-                            r#""resourceVersion""# => version = field.value.trim_matches('"'),
-                            r#""managedFields""# if !managed_fields => continue,
-                            _ => {}
-                        }
-                        scan::push_member(&mut text, field);
-                    }
-                    text.push('}');
+        let mut rest = served.strip_prefix('{').context(BROKEN)?;
+        while let Some(key) = scan::take(&mut rest) {
+            if key != r#""metadata""# {
+                let value = scan::take(&mut rest).context(BROKEN)?;
+                if !matches!(key, r#""apiVersion""# | r#""kind""#) {
+                    scan::push_member(&mut text, Member { key, value });
                 }
-                _ => scan::push_member(&mut text, member),
+                continue;
             }
+            // Entered without looking for its end first: most of an object is often its managedFields.
+            rest = scan::skip_separators(rest).strip_prefix('{').context(BROKEN)?;
+            text.push_str(r#","metadata":{"#);
+            while let Some(key) = scan::take(&mut rest) {
+                let value = scan::take(&mut rest).context(BROKEN)?;
+                match key {
+                    r#""name""# => name = value,
+                    r#""namespace""# => namespace = value,
+                    r#""uid""# => uid = value,
+                    r#""resourceVersion""# => version = value.trim_matches('"'),
+                    r#""managedFields""# if !managed_fields => continue,
+                    _ => {}
+                }
+                scan::push_member(&mut text, Member { key, value });
+            }
+            rest = scan::skip_separators(rest).strip_prefix('}').context(BROKEN)?;
+            text.push('}');
         }
+        anyhow::ensure!(scan::skip_separators(rest).starts_with('}'), BROKEN);
         text.push('}');
         // A raw line break can only be white space between tokens.
         if memchr::memchr2(b'\n', b'\r', text.as_bytes()).is_some() {

@@ -1,6 +1,7 @@
 //! Kubernetes objects, held as JSON text until someone looks inside.
 
 mod diff;
+mod edits;
 mod ingest;
 mod key;
 mod pack;
@@ -11,7 +12,7 @@ mod secret;
 use std::{borrow::Cow, fmt, sync::Arc};
 
 use kube::api::DynamicObject;
-use serde::{Deserialize, Serialize, de::DeserializeOwned, de::Error as _};
+use serde::{Serialize, de::DeserializeOwned, de::Error as _};
 use serde_json::{Value, value::RawValue};
 
 pub use self::{
@@ -43,7 +44,7 @@ struct Inner {
 }
 
 /// Which incarnation and which version, as numbers that are cheap to keep and compare.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
     /// A hash of the UID.
     pub uid: u64,
@@ -93,7 +94,8 @@ impl Object {
 
     /// The JSON text of one field, as in `object.get(&["spec", "size"])`.
     pub fn get(&self, path: &[&str]) -> Option<&str> {
-        path.iter().try_fold(self.json(), |text, name| scan::member(text, name))
+        let Some((last, parents)) = path.split_last() else { return Some(self.json()) };
+        scan::member(parents.iter().try_fold(self.json(), |text, name| scan::seek(text, name))?, last)
     }
 
     /// The content of one field that holds a string.

@@ -66,6 +66,11 @@ impl Skipper {
         self.in_string = strings >> 63 == 1;
 
         let mut brackets = (opens | closes) & !strings;
+        if self.depth > 0 {
+            // managedFields is mostly `{}`, which changes nothing.
+            let empty = opens & brackets & (closes & brackets) >> 1;
+            brackets &= !(empty | empty << 1);
+        }
         while brackets != 0 {
             let at = brackets.trailing_zeros();
             self.depth = (self.depth + 2 * (opens >> at & 1) as usize).saturating_sub(1);
@@ -84,6 +89,16 @@ pub(crate) fn value_len(text: &[u8]) -> Option<usize> {
         b'{' | b'[' => Skipper::default().container_len(text),
         b'"' => {
             let mut at = 1;
+            // Most strings end within a lane or two, before a call would have paid off.
+            while let Some(lane) = text[at..].first_chunk().filter(|_| at < 48).copied().map(u8x16::from_array) {
+                let stops = (lane.simd_eq(u8x16::splat(b'"')) | lane.simd_eq(u8x16::splat(b'\\'))).to_bitmask();
+                at += stops.trailing_zeros().min(16) as usize;
+                if stops != 0 && text[at] == b'"' {
+                    return Some(at + 1);
+                } else if stops != 0 {
+                    break;
+                }
+            }
             loop {
                 at += memchr::memchr2(b'"', b'\\', text.get(at..)?)?;
                 if text[at] == b'"' {
@@ -138,7 +153,17 @@ pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
 }
 
 pub(crate) fn member<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    members(text).find(|member| member.is(name)).map(|member| member.value)
+    take(&mut seek(text, name)?)
+}
+
+/// The text from the start of a member's value on. Nothing here needs a value to be cut off at its end, so going
+/// into one this way spares a pass over it.
+pub(crate) fn seek<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let mut rest = text.strip_prefix('{')?;
+    while string(take(&mut rest)?)? != name {
+        take(&mut rest)?;
+    }
+    Some(skip_separators(rest))
 }
 
 /// The content of a string value.

@@ -18,11 +18,13 @@ pub(super) struct Frames {
 }
 
 impl Frames {
-    /// Calls `each` with every container that `chunk` completes, as in a watch stream.
-    pub fn values(&mut self, chunk: &[u8], mut each: impl FnMut(&str) -> Result<(), ApiError>) -> Result<(), ApiError> {
-        self.feed(chunk, |rest, skipper| match rest[0] {
-            b'{' => container(rest, skipper)?.map(|value| each(value).map(|()| value.len())).transpose(),
-            _ => Err(malformed("expected a JSON object")),
+    /// Calls `each` with every line that `chunk` completes. A watch has one event on each.
+    pub fn lines(&mut self, chunk: &[u8], mut each: impl FnMut(&str) -> Result<(), ApiError>) -> Result<(), ApiError> {
+        let mut searched = self.partial.len();
+        self.feed(chunk, |rest, _| {
+            let from = std::mem::take(&mut searched);
+            let Some(len) = memchr::memchr(b'\n', &rest[from..]).map(|at| from + at) else { return Ok(None) };
+            each(text(&rest[..len])?).map(|()| Some(len))
         })
     }
 
@@ -205,8 +207,8 @@ mod tests {
         fn a_stream_gives_its_values_however_it_is_cut(specs in prop::collection::vec(awkward_json(), 0..4), step in 1usize..200) {
             let sent: Vec<_> = specs.iter().map(|spec| json!({"spec": spec}).to_string()).collect();
             let (mut frames, mut received) = (Frames::default(), Vec::new());
-            for chunk in sent.join("\n").as_bytes().chunks(step) {
-                frames.values(chunk, |value| { received.push(value.to_owned()); Ok(()) }).unwrap();
+            for chunk in (sent.join("\n") + "\n").as_bytes().chunks(step) {
+                frames.lines(chunk, |value| { received.push(value.to_owned()); Ok(()) }).unwrap();
             }
             prop_assert_eq!(received, sent);
         }

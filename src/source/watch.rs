@@ -211,7 +211,7 @@ impl Watch {
             };
             let Some(chunk) = chunk else { break };
             let (mut batch, mut bookmarked) = (Batch::new(&self.members), false);
-            let read = frames.values(&chunk, |frame| {
+            let read = frames.lines(&chunk, |frame| {
                 bookmarked |= read_frame(frame, &self.ingest, &mut batch, &mut position)?;
                 spoke = true;
                 Ok(())
@@ -275,15 +275,8 @@ fn read_frame(
     batch: &mut Batch<Change>,
     position: &mut String,
 ) -> Result<bool, ApiError> {
-    let (mut kind, mut object) = ("", "");
-    for member in scan::members(frame) {
-        match member.key {
-            r#""type""# => kind = member.value.trim_matches('"'),
-            r#""object""# => object = member.value,
-            _ => {}
-        }
-    }
-    let kind = match kind {
+    let object = scan::seek(frame, "object").unwrap_or_default();
+    let kind = match scan::member(frame, "type").unwrap_or_default().trim_matches('"') {
         "ADDED" => EventType::Added,
         "MODIFIED" => EventType::Updated,
         "DELETED" => EventType::Deleted,
@@ -292,7 +285,7 @@ fn read_frame(
             version.and_then(scan::string).inspect(|version| (**version).clone_into(position));
             return Ok(true);
         }
-        "ERROR" => return Err(ApiError::from_status(None, object.as_bytes(), None)),
+        "ERROR" => return Err(ApiError::from_status(None, scan::take(&mut { object }).unwrap_or("").as_bytes(), None)),
         _ => return Err(malformed("a watch event has no known type")),
     };
     batch.add(ingest, object, |object| Change { kind, object })?.clone_into(position);
