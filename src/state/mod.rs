@@ -18,8 +18,8 @@ use self::file::StateFile;
 pub(crate) use self::format::*;
 use crate::cluster::Identity;
 
-/// Once this many rows have gone, a quiet moment is used to give their space back.
-const TIDY_AFTER_REMOVALS: usize = 500;
+/// Once rows of this many bytes have gone, a quiet moment is used to give their space back.
+const TIDY_AFTER: usize = 1 << 20;
 const QUIET: Duration = Duration::from_secs(2);
 
 /// The way to the state file. Cloning is cheap.
@@ -104,14 +104,14 @@ impl Store {
 }
 
 fn serve(mut file: StateFile, requests: &mpsc::Receiver<Request>) {
-    let mut removals = 0;
+    let mut freed = 0;
     loop {
-        let patience = if removals >= TIDY_AFTER_REMOVALS { QUIET } else { Duration::MAX };
+        let patience = if freed >= TIDY_AFTER { QUIET } else { Duration::MAX };
         let first = match requests.recv_timeout(patience) {
             Ok(request) => request,
             Err(mpsc::RecvTimeoutError::Disconnected) => return,
             Err(mpsc::RecvTimeoutError::Timeout) => {
-                removals = 0;
+                freed = 0;
                 _ = file.tidy().inspect_err(|error| tracing::warn!("cannot compact the state file: {error}"));
                 continue;
             }
@@ -121,9 +121,6 @@ fn serve(mut file: StateFile, requests: &mpsc::Receiver<Request>) {
         for request in std::iter::once(first).chain(requests.try_iter()) {
             match request {
                 Request::Commit(watcher, changes, answer) => {
-                    let events = changes.backlogs.iter().flat_map(|backlog| &backlog.events);
-                    removals += changes.objects.iter().filter(|(_, row)| row.is_none()).count();
-                    removals += events.filter(|(_, row)| row.is_none()).count();
                     group.push((watcher, changes));
                     answers.push(answer);
                 }
@@ -131,11 +128,30 @@ fn serve(mut file: StateFile, requests: &mpsc::Receiver<Request>) {
             }
         }
         if !group.is_empty() {
-            match file.with(|database| tables::commit(database, &group)) {
+            match file.with(|database| tables::commit(database, &group, &mut freed)) {
                 Ok(results) => answers.into_iter().zip(results).for_each(|(answer, rows)| _ = answer.send(Ok(rows))),
                 Err(error) => answers.into_iter().for_each(|answer| _ = answer.send(Err(error.clone()))),
             }
         }
         others.into_iter().for_each(|work| work(&mut file));
+    }
+}
+
+/// The same tables with no file and no thread.
+#[cfg(test)]
+pub(crate) struct MemoryStore(redb::Database);
+
+#[cfg(test)]
+impl MemoryStore {
+    pub fn new() -> Self {
+        Self(redb::Builder::new().create_with_backend(redb::backends::InMemoryBackend::new()).unwrap())
+    }
+
+    pub fn commit(&self, watcher: &str, changes: Changes) -> Unspilled {
+        tables::commit(&self.0, &[(watcher.into(), changes)], &mut 0).unwrap().remove(0)
+    }
+
+    pub fn load(&self, watcher: &str) -> Option<Snapshot> {
+        tables::load(&self.0, watcher).unwrap()
     }
 }

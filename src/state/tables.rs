@@ -52,7 +52,12 @@ pub(super) fn load(database: &Database, watcher: &str) -> anyhow::Result<Option<
     Ok(Some(snapshot))
 }
 
-pub(super) fn commit(database: &Database, group: &[(Arc<str>, Changes)]) -> anyhow::Result<Vec<Unspilled>> {
+/// Adds the size of the rows that it removes to `freed`.
+pub(super) fn commit(
+    database: &Database,
+    group: &[(Arc<str>, Changes)],
+    freed: &mut usize,
+) -> anyhow::Result<Vec<Unspilled>> {
     let transaction = database.begin_write()?;
     let mut results = Vec::new();
     for (watcher, changes) in group {
@@ -66,9 +71,13 @@ pub(super) fn commit(database: &Database, group: &[(Arc<str>, Changes)]) -> anyh
                 let listed: HashSet<_> = changes.objects.iter().map(|(key, _)| key.as_str()).collect();
                 table.retain(|key, _| listed.contains(key))?;
             }
-            write(&mut table, changes.objects.iter().map(|(key, row)| (key.as_str(), row.as_ref())), changes.complete)?;
+            *freed += write(
+                &mut table,
+                changes.objects.iter().map(|(key, row)| (key.as_str(), row.as_ref())),
+                changes.complete,
+            )?;
         }
-        let backlog = |backlog| commit_backlog(&transaction, watcher, backlog, changes.complete);
+        let backlog = |backlog| commit_backlog(&transaction, watcher, backlog, changes.complete, freed);
         results.push(changes.backlogs.iter().map(backlog).collect::<Result<_, _>>()?);
     }
     transaction.commit()?;
@@ -80,6 +89,7 @@ fn commit_backlog(
     watcher: &str,
     changes: &BacklogChanges,
     complete: bool,
+    freed: &mut usize,
 ) -> anyhow::Result<Vec<OverflowRow>> {
     let (mut unspilled, overflows) = (Vec::new(), changes.unspill > 0 || !changes.spill.is_empty());
     if !complete && !overflows && changes.events.is_empty() {
@@ -93,7 +103,7 @@ fn commit_backlog(
         let listed: HashSet<_> = changes.events.iter().map(|(seq, _)| *seq).collect();
         events.retain(|seq, _| listed.contains(&seq))?;
     }
-    write(&mut events, changes.events.iter().map(|(seq, row)| (*seq, row.as_ref())), complete)?;
+    *freed += write(&mut events, changes.events.iter().map(|(seq, row)| (*seq, row.as_ref())), complete)?;
     if overflows {
         let mut overflow = open("overflow")?;
         write(&mut overflow, changes.spill.iter().map(|row| (row[0].0, Some(row))), false)?;
@@ -108,15 +118,16 @@ fn commit_backlog(
 }
 
 /// With `sparing`, rows that are already stored are left alone: a nearly full disk has no room for a second copy.
+/// Returns the size of the rows that it removed.
 fn write<'a, K: redb::Key + 'static, R: Serialize + 'a>(
     table: &mut Table<'_, K, Bytes>,
     rows: impl Iterator<Item = (K::SelfType<'a>, Option<&'a R>)>,
     sparing: bool,
-) -> anyhow::Result<()> {
-    let mut buffer = Vec::new();
+) -> anyhow::Result<usize> {
+    let (mut buffer, mut freed) = (Vec::new(), 0);
     for (key, row) in rows {
         let Some(row) = row else {
-            table.remove(&key)?;
+            freed += table.remove(&key)?.map_or(0, |row| row.value().len());
             continue;
         };
         buffer.clear();
@@ -125,7 +136,7 @@ fn write<'a, K: redb::Key + 'static, R: Serialize + 'a>(
             table.insert(&key, buffer.as_slice())?;
         }
     }
-    Ok(())
+    Ok(freed)
 }
 
 pub(super) fn retain(database: &Database, watchers: &[(Arc<str>, Vec<String>)]) -> anyhow::Result<Vec<String>> {
