@@ -33,7 +33,7 @@ impl Endpoint {
     }
 
     /// The same cluster behind a proxy.
-    pub(crate) fn behind(&self, port: u16, authority: Authority) -> Self {
+    pub fn behind(&self, port: u16, authority: Authority) -> Self {
         Self::new(port, authority, self.admin_token.clone())
     }
 

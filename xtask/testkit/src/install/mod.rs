@@ -14,6 +14,7 @@ use cache::{installed, run};
 
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.4.16";
+const KOPF: &str = "1.45";
 const MOTO: &str = "5.1.22";
 
 /// The folder that holds `etcd`, `kube-apiserver` and `kubectl`: `KUBEBUILDER_ASSETS` if set, else from conda-forge if
@@ -49,10 +50,14 @@ pub fn moto() -> Result<PathBuf> {
         if has_micromamba() {
             return conda(dir, &[format!("moto={MOTO}")]);
         }
-        run(Command::new("python3").args(["-m", "venv"]).arg(dir.join("env")))?;
-        run(Command::new(dir.join("env/bin/pip")).args(["install", &format!("moto[server]=={MOTO}")]))
+        pip(dir, &format!("moto[server]=={MOTO}"))
     })?;
     Ok(dir.join("env/bin/moto_server"))
+}
+
+/// `kopf`, a peer in the benchmark: from PyPI into a venv.
+pub fn kopf() -> Result<PathBuf> {
+    Ok(installed(&format!("kopf-{KOPF}"), |dir| pip(dir, &format!("kopf=={KOPF}.*")))?.join("env/bin/kopf"))
 }
 
 /// `nats-server`: from `PATH`, else Debian's package, unpacked in the cache.
@@ -73,6 +78,11 @@ fn kubernetes_from_conda() -> Result<PathBuf> {
 fn conda(dir: &Path, packages: &[String]) -> Result<()> {
     let options = ["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
     run(Command::new("micromamba").args(options).arg(dir.join("env")).args(packages))
+}
+
+fn pip(dir: &Path, requirement: &str) -> Result<()> {
+    run(Command::new("python3").args(["-m", "venv"]).arg(dir.join("env")))?;
+    run(Command::new(dir.join("env/bin/pip")).args(["install", requirement]))
 }
 
 fn unpack_debian_package(package: &str, dir: &Path) -> Result<()> {

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::serve::{Server, send};
 use super::switchboard::Switchboard;
-use super::{Authority, Reply, Request};
+use super::{Authority, Gate, Reply, Request};
 
 type Responder = Box<dyn FnMut(Request) -> BoxFuture<'static, Reply> + Send>;
 
@@ -72,7 +72,7 @@ impl Receiver {
         self.respond(move |_| replies.next().unwrap_or_else(|| last.clone()));
     }
 
-    /// As [`respond`](Self::respond), for answers that wait, say on a [`Gate`](super::Gate). They run concurrently, and
+    /// As [`respond`](Self::respond), for answers that wait, say on a [`Gate`]. They run concurrently, and
     /// are dropped if the client hangs up.
     pub fn respond_async<F>(&self, mut answer: impl FnMut(Request) -> F + Send + 'static)
     where
@@ -80,6 +80,17 @@ impl Receiver {
     {
         *self.responder.lock().expect("an earlier responder panicked") =
             Box::new(move |request| answer(request).boxed());
+    }
+
+    /// Answers 200, but not before the gate that it returns is open.
+    pub fn hold(&self) -> Gate {
+        let gate = Gate::new();
+        let shared = gate.clone();
+        self.respond_async(move |_| {
+            let gate = shared.clone();
+            async move { gate.pass().map(|()| Reply::ok()).await }
+        });
+        gate
     }
 
     /// All requests so far, answered or not, in order of arrival.
