@@ -3,8 +3,13 @@
 mod files;
 #[cfg(feature = "nats")]
 mod nats;
+mod dispatch;
+mod faults;
+mod files;
+mod library;
 mod rest;
 mod sinks;
+mod state;
 mod support;
 mod tools;
 mod watching;

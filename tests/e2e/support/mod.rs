@@ -38,3 +38,16 @@ pub fn story(events: &[Value]) -> Vec<String> {
         .map(|event| [&event["type"], &event["object"]["metadata"]["name"], &event["cause"]].map(text).join(" "))
         .collect()
 }
+
+/// The [`story`] of each name, in order of name: only the events of one name have an order.
+pub fn sorted_story(mut events: Vec<Value>) -> Vec<String> {
+    events.sort_by_key(|event| event["object"]["metadata"]["name"].as_str().map(str::to_owned));
+    story(&events)
+}
+
+/// The events of a `run --once` that succeeds.
+pub async fn once(app: &Crwatcher) -> Vec<Value> {
+    let run = app.run_with(&["--once"]);
+    assert_eq!(run.wait_exit().await, 0);
+    run.events()
+}
