@@ -48,7 +48,8 @@ impl Payload<'_> {
             "id": event.id,
             "source": format!("/clusters/{cluster}/watchers/{watcher}"),
             "type": format!("io.crwatcher.{}", event.kind.as_str()),
-            "subject": event.key().to_string(),
+            // Some kinds allow control characters in names; CloudEvents allows none.
+            "subject": event.key().as_str().replace(char::is_control, "\u{fffd}"),
             "datacontenttype": "application/json",
         });
         serde_json::to_writer(&mut *out, &attributes)?;
