@@ -24,7 +24,7 @@ pub(super) struct Replay {
     masker: Masker,
     now: Instant,
     /// The state in the cluster as the file gave it, and as the server would send it.
-    stored: Option<(Value, Object)>,
+    stored: Option<(String, Object)>,
     /// Whether the server shows it to this watcher.
     is_served: bool,
     version: u64,
@@ -91,7 +91,7 @@ impl Replay {
         }
 
         let (events, witnessed) = self.deliveries();
-        let (mut standing, mut failure) = self.standing(&seen, old, step);
+        let (mut standing, mut failure) = self.standing(object, &seen, old, step);
         failure.take_if(|_| self.witness.complaints.count == complaints);
         match witnessed.last() {
             Some(event) if event.kind == EventType::Deleted && event.cause != Cause::Filter => {
@@ -106,7 +106,7 @@ impl Replay {
     }
 
     fn is_stored(&self, object: &Value) -> bool {
-        self.stored.as_ref().is_some_and(|(stored, _)| stored == object)
+        self.stored.as_ref().map(|(stored, _)| stored) == Some(&object.to_string())
     }
 
     /// The next version of the object, as the server would send it to this watcher.
@@ -145,7 +145,7 @@ impl Replay {
             (true, _) => self.change(EventType::Updated, &object, true),
             (false, _) => self.remove(None, Cause::Filter),
         }
-        (self.stored, self.is_served) = (Some((value.clone(), object.clone())), is_served);
+        (self.stored, self.is_served) = (Some((value.to_string(), object.clone())), is_served);
         Ok(object)
     }
 
@@ -214,10 +214,9 @@ impl Replay {
     }
 
     /// In words, and the expression's failure if there is one.
-    fn standing(&self, object: &Object, old: Option<Object>, step: &Step) -> (String, Option<String>) {
+    fn standing(&self, whole: &Value, object: &Object, old: Option<Object>, step: &Step) -> (String, Option<String>) {
         let WatcherSpec { selection, filter, .. } = &*self.core.spec;
-        let whole = self.stored.as_ref().map_or_else(|| object.parse().unwrap_or_default(), |(whole, _)| whole.clone());
-        if let Some(why) = self.withheld(&whole, object, step) {
+        if let Some(why) = self.withheld(whole, object, step) {
             return (format!("does not match: {why}"), None);
         }
         let (key, expr) = (filter.annotation.as_ref(), filter.expr.as_ref().map_or("", |expr| expr.source()));

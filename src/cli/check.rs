@@ -82,8 +82,17 @@ impl Inspection {
                 Err(error) => return Err(error.into()),
             }
         }
+        let watched = watchers.iter().map(|watcher| &watcher.selection.resource);
+        let mut seen: BTreeSet<_> = watched.map(|it| (it.group.clone(), it.plural.clone())).collect();
         let mut granted = 0;
         for (account, access) in config.access(&watchers, self.cluster.default_namespace()) {
+            // What handlers read and write besides their own objects.
+            for (group, plural) in access.iter().map(|access| (&access.group, access.resource_parts().0)) {
+                if seen.insert((group.clone(), plural.to_owned())) && self.cluster.lacks(group, plural).await {
+                    let resource = ResourceRef::new(group, "", plural);
+                    self.warn("handlers", &format!("the server has no resource {resource}; is its CRD installed?"));
+                }
+            }
             granted += self.review(account.as_ref(), &access).await?;
         }
         Ok(granted)

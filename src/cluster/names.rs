@@ -30,6 +30,11 @@ pub(crate) fn guess_plural(name: &str) -> String {
 }
 
 impl Cluster {
+    /// Whether the server says that no version of the group has this plural.
+    pub(crate) async fn lacks(&self, group: &str, plural: &str) -> bool {
+        self.group(group).await.is_ok_and(|versions| top_level(&versions).all(|(_, served)| served.name != plural))
+    }
+
     /// Finds a resource by its plural, kind or short name, in all groups that start with `wanted.group`. As with
     /// kubectl, the first group wins.
     pub(crate) async fn search(&self, wanted: &ResourceRef) -> Result<ResourceRef, ApiError> {

@@ -1,12 +1,11 @@
 //! The product against a real API server. One binary, since each one costs a link and a control plane.
 
-mod files;
-#[cfg(feature = "nats")]
-mod nats;
 mod dispatch;
 mod faults;
 mod files;
 mod library;
+#[cfg(feature = "nats")]
+mod nats;
 mod rest;
 mod sinks;
 mod state;

@@ -1,4 +1,5 @@
-use testkit::{ControlPlane, Credential, unique};
+use serde_json::json;
+use testkit::{ControlPlane, Crd, Credential, eventually, unique};
 
 use super::{assert_says, exits};
 use crate::support::{app, configmaps, under_generated_rbac, watcher};
@@ -71,8 +72,20 @@ async fn paths_that_the_schema_lacks_are_warned_of() {
 }
 
 #[tokio::test]
-async fn a_custom_resource_that_keeps_any_field_lacks_none() {
-    let app = app(watcher(&ControlPlane::shared().await.crd().await, "changes: [spec.any.thing]")).await;
+async fn a_custom_resource_lacks_only_what_the_server_would_prune() {
+    let (cluster, crd) = (ControlPlane::shared().await, Crd::unique());
+    let widgets = cluster.install(&crd).await;
+    let open = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+    let spec = json!({"type": "object", "properties": {"size": {"type": "integer"}, "extra": open}});
+    let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}});
+    let versions = json!([{"name": "v1", "served": true, "storage": true, "schema": schema}]);
+    let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{}", crd.name());
+    cluster.merge_patch(&path, json!({"spec": {"versions": versions}})).await;
+    let app = app(watcher(&widgets, "changes: [spec.size, spec.szie, spec.extra.any.thing, metadata.labels]")).await;
     // The server publishes a new schema a moment after it serves the resource.
-    testkit::eventually("a clean check", async || exits(&app, 0, &CHECK).await.contains("0 warnings")).await;
+    eventually("just the one warning", async || {
+        let text = exits(&app, 0, &CHECK).await;
+        text.contains("`spec` has no field `szie`; did you mean `size`?") && text.contains("1 warning")
+    })
+    .await;
 }

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use testkit::ControlPlane;
+use testkit::{ControlPlane, Receiver};
 
 use super::{exits, offline};
 use crate::support::{app, configmaps, data, story, under_generated_rbac};
@@ -62,4 +62,25 @@ async fn a_file_runs_under_exactly_its_generated_rbac() {
     other.create("b", data(1)).await;
     run.wait_for("added", "b").await;
     assert!(!run.log().contains("forbidden"), "{}", run.log());
+}
+
+#[tokio::test]
+async fn the_notify_example_announces_a_new_image_under_its_generated_rbac() {
+    let (cluster, chat) = (ControlPlane::shared().await, Receiver::start().await);
+    let namespace = cluster.namespace().await;
+    let deployments = cluster.resource("apps/v1", "Deployment", "deployments").within(&namespace);
+    let running = |image| {
+        let (labels, containers) = (json!({"app": "web"}), json!([{"name": "web", "image": image}]));
+        let template = json!({"metadata": {"labels": labels}, "spec": {"containers": containers}});
+        json!({"spec": {"selector": {"matchLabels": labels}, "template": template}})
+    };
+    deployments.create("web", running("web:1")).await;
+    let app = app(include_str!("../../../examples/notify/watchers.yaml")).await.env("CHAT_URL", chat.url());
+    let run = under_generated_rbac(cluster, app).await.run();
+    run.wait_synced().await;
+
+    deployments.patch("web", json!({"spec": {"replicas": 5}})).await;
+    deployments.patch("web", running("web:2")).await;
+    let first = chat.wait_request(|request| request.text().contains(&namespace)).await;
+    assert_eq!(first.json(), json!({"text": format!("{namespace}/web now runs web:2 (was web:1)")}));
 }
