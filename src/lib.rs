@@ -1,6 +1,7 @@
 //! A Kubernetes sidecar that sends every add, update and delete to pluggable handlers.
 #![allow(dead_code, unused_imports)]
 
+mod admin;
 pub mod backoff;
 mod cases;
 mod cli;

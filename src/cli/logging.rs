@@ -1,9 +1,11 @@
 //! Logs, on stderr.
 
-use std::io::{IsTerminal as _, Write as _};
+use std::io::Write as _;
 
 use tracing::Level;
 use tracing_subscriber::{Layer as _, filter::Targets, fmt, layer::SubscriberExt as _, util::SubscriberInitExt as _};
+
+use crate::transport::terminal::Style;
 
 /// Libraries that log request and response bodies, or credentials, at some level. Their errors reach us as values.
 const SILENCED: [&str; 7] = ["kube", "hyper", "reqwest", "rustls", "tower", "aws_", "async_nats"];
@@ -42,11 +44,9 @@ impl Options {
     pub fn install(&self) {
         let silenced = SILENCED.map(|target| (target, tracing::level_filters::LevelFilter::OFF));
         let targets = Targets::new().with_default(self.log_level).with_targets(silenced);
-        let colours =
-            std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         let lines = fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
         let lines = match self.log_format {
-            Format::Text => lines.with_ansi(colours).boxed(),
+            Format::Text => lines.with_ansi(Style::of(&std::io::stderr()).colour).boxed(),
             Format::Json => lines.json().flatten_event(true).boxed(),
         };
         _ = tracing_subscriber::registry().with(lines).with(targets).try_init();

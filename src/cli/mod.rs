@@ -1,12 +1,17 @@
 //! The command line.
 
 mod check;
+mod confirm;
 mod init;
+mod instance;
 mod logging;
 mod plan;
+mod progress;
 mod rbac;
 mod release;
 mod run;
+mod status;
+mod tail;
 mod test;
 
 use std::{
@@ -50,6 +55,12 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Show what the writing handlers would change, and change nothing
     Plan(plan::Options),
+    /// Show what a running instance is doing, and what needs attention
+    Status(status::Options),
+    /// Follow a running instance's events, with the changed fields and each handler's result
+    Tail(tail::Options),
+    /// Let the deletes that a running instance holds go ahead
+    Confirm(confirm::Options),
     /// Remove crwatcher's finalizers from objects
     Release(release::Options),
 }
@@ -134,6 +145,9 @@ impl Command {
             Self::Schema => Ok(print(&format!("{:#}\n", Config::schema(&registry)))?),
             Self::Completions { shell } => Ok(print(&completions(shell))?),
             Self::Plan(options) => options.run(&registry).await,
+            Self::Status(options) => options.run().await,
+            Self::Tail(options) => options.run().await,
+            Self::Confirm(options) => options.run().await,
             Self::Release(options) => options.run(&registry).await,
         }
     }

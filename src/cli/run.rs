@@ -1,4 +1,4 @@
-use std::time::Instant;
+use std::{io::IsTerminal as _, time::Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -6,7 +6,8 @@ use tokio_util::sync::CancellationToken;
 use super::ConfigFile;
 use crate::{
     cluster::{Cluster, ConnectOptions},
-    manager::{Controllers, Manager},
+    config::Admin,
+    manager::{Controllers, Instance, Manager},
     settings::Registry,
 };
 
@@ -32,8 +33,18 @@ impl Options {
         let config = self.file.load(&registry)?;
         let cluster = Cluster::connect(&self.connect).await?;
         let once = self.once.then(|| Instant::now() + *self.deadline);
+        // One run may stand beside a lasting one, which has the ports.
+        let admin = if self.once { Admin::default() } else { config.admin.clone() };
+        let (path, reviewer) = (self.file.path.clone(), cluster.clone());
+        let observe = async |instance: &Instance| {
+            let mut tasks = crate::admin::serve(&admin, &path, instance, &reviewer).await?;
+            if std::io::stderr().is_terminal() {
+                tasks.spawn(super::progress::show(instance.clone()));
+            }
+            Ok(tasks)
+        };
         Manager { config, path: self.file.path, registry, cluster, controllers: self.controllers, once, stop }
-            .run()
+            .run(observe)
             .await
     }
 }

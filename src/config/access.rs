@@ -25,7 +25,7 @@ pub(crate) struct Access {
 impl Config {
     /// What the process needs apart from its watchers. `_own_namespace` is the one that it runs in.
     fn process_permissions(&self, _own_namespace: &str) -> Vec<Permission> {
-        let mut needs = Vec::new();
+        let mut needs = self.admin.permissions();
         for section in &self.sections.0 {
             needs.extend(section.permissions());
         }

@@ -1,6 +1,10 @@
 //! A running process, as its admin listeners and its Lease see it.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::RwLock;
 use serde_json::Value;
@@ -12,7 +16,9 @@ use crate::{
 };
 
 /// Deliveries that a slow `tail` may fall behind by before it misses some.
-const TAP_CAPACITY: usize = 256;
+const TAP_CAPACITY: usize = 1024;
+/// A watcher that is stopping answers nothing, and a probe has a second by default.
+const STATUS_PATIENCE: Duration = Duration::from_millis(800);
 
 /// Cloning is cheap.
 #[derive(Clone)]
@@ -30,11 +36,18 @@ pub(crate) struct View {
     /// Why the file on disk is not the one in force.
     pub reload_error: Option<String>,
     pub stopping: bool,
+    pub started: Instant,
 }
 
 impl Instance {
     pub fn new(config: &Config) -> Self {
-        let view = View { watchers: None, config: config.source.clone(), reload_error: None, stopping: false };
+        let view = View {
+            watchers: None,
+            config: config.source.clone(),
+            reload_error: None,
+            stopping: false,
+            started: Instant::now(),
+        };
         Self { view: Arc::new(RwLock::new(view)), tap: broadcast::Sender::new(TAP_CAPACITY) }
     }
 
@@ -42,17 +55,17 @@ impl Instance {
         self.view.read().clone()
     }
 
-    /// `None` while start-up waits for the API server.
-    pub async fn status(&self) -> Option<Vec<WatcherStatus>> {
-        let watchers = self.view().watchers?;
+    /// Of the watchers that answer.
+    pub async fn status(&self) -> Vec<WatcherStatus> {
+        let watchers = self.view().watchers.unwrap_or_default();
         let handlers = watchers.iter().flat_map(|watcher| &watcher.spec.handlers);
         let held: HashSet<_> = handlers.filter_map(|handler| handler.finalizer()).collect();
-        let mut statuses: Vec<_> =
-            futures::future::join_all(watchers.iter().map(Handle::status)).await.into_iter().flatten().collect();
+        let answers = watchers.iter().map(|watcher| tokio::time::timeout(STATUS_PATIENCE, watcher.status()));
+        let mut statuses: Vec<_> = futures::future::join_all(answers).await.into_iter().flatten().flatten().collect();
         statuses
             .iter_mut()
             .for_each(|status| status.abandoned.retain(|(_, finalizer)| !held.contains(finalizer.as_str())));
-        Some(statuses)
+        statuses
     }
 
     pub fn tap(&self) -> broadcast::Sender<Arc<Tapped>> {

@@ -44,13 +44,15 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
-    pub async fn run(mut self) -> anyhow::Result<()> {
+    /// `observe` is called before anything is waited for, and what it returns is kept until the end.
+    pub async fn run<T>(mut self, observe: impl AsyncFnOnce(&Instance) -> anyhow::Result<T>) -> anyhow::Result<()> {
         // Handlers stop us through the child, so the parent tells a signal from their request.
         let signalled = self.stop.clone();
         self.stop = signalled.child_token();
         let selected = self.controllers.select(&self.config.watchers)?;
         let mut reloads = Reloads::new(&self.path)?;
         let instance = Instance::new(&self.config);
+        let _observers = observe(&instance).await?;
         let wait = wait_for_server(&self.cluster, &self.config, self.once);
         let Some(identity) = self.stop.run_until_cancelled(wait).await.transpose()? else { return Ok(()) };
 

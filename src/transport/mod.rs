@@ -5,6 +5,7 @@ pub mod process;
 mod reply;
 mod rotating;
 pub mod server;
+pub mod terminal;
 mod text;
 
 pub use self::{reply::Reply, text::excerpt};

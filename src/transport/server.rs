@@ -113,7 +113,7 @@ async fn connection(
     requests(handshake.await.context("no TLS handshake")??, router, stop).await
 }
 
-async fn requests(
+pub(crate) async fn requests(
     stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
     router: Router,
     stop: CancellationToken,

@@ -1,7 +1,6 @@
 //! Writes each event as one line on stdout.
 
 mod output;
-mod text;
 
 use std::{
     io::{self, IsTerminal as _},
@@ -12,7 +11,10 @@ use std::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{Context, Event, Failure, Handler, HandlerConfig, HandlerResult, Outcome, Profile, handler::Batch};
+use crate::{
+    Context, Event, Failure, Handler, HandlerConfig, HandlerResult, Outcome, Profile, handler::Batch,
+    transport::terminal::Style,
+};
 
 /// Enough to make the cost of a write vanish, and few enough to keep the buffer small.
 const BATCH_SIZE: NonZeroUsize = NonZeroUsize::new(64).expect("it is not zero");
@@ -40,7 +42,7 @@ enum Format {
 pub struct Stdout {
     context: Context,
     /// `None` for JSON.
-    text: Option<text::Style>,
+    text: Option<Style>,
 }
 
 impl HandlerConfig for StdoutConfig {
@@ -49,8 +51,7 @@ impl HandlerConfig for StdoutConfig {
     fn build(&self, context: Context) -> anyhow::Result<Stdout> {
         let is_terminal = io::stdout().is_terminal();
         let is_text = self.format == Format::Text || (self.format == Format::Auto && is_terminal);
-        let colour = is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        Ok(Stdout { context, text: is_text.then_some(text::Style { colour }) })
+        Ok(Stdout { context, text: is_text.then(|| Style::of(&io::stdout())) })
     }
 
     fn profile(&self) -> Profile {
@@ -64,7 +65,7 @@ impl Stdout {
         let written = output::write_lines(|out| {
             for event in events {
                 match self.text {
-                    Some(style) => style.write(event, jiff::Timestamp::now(), out),
+                    Some(style) => out.extend(style.line(&event.into(), jiff::Timestamp::now()).bytes()),
                     None => event.write_json(out),
                 }
                 out.push(b'\n');

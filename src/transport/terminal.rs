@@ -1,7 +1,9 @@
-//! An event as one line for people.
+//! Text for people: colours, escaping, and an event as one line.
+
+use std::io::IsTerminal;
 
 use crate::{
-    Cause, Event, EventType,
+    Cause, Event, EventType, Key, Object,
     object::{FieldChange, diff},
 };
 
@@ -16,58 +18,87 @@ const NOISE: [&str; 4] = [
     r#"metadata.annotations["kubectl.kubernetes.io/last-applied-configuration"]"#,
 ];
 
-const BOLD: u8 = 1;
-const DIM: u8 = 2;
-const RED: u8 = 31;
-const GREEN: u8 = 32;
-const YELLOW: u8 = 33;
-
+/// What text can be painted with.
 #[derive(Clone, Copy)]
-pub(super) struct Style {
+pub enum Colour {
+    Bold = 1,
+    Dim = 2,
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+}
+
+/// Whether to use colours.
+#[derive(Clone, Copy)]
+pub struct Style {
     pub colour: bool,
 }
 
+/// What the line for an event is made from. The objects are JSON text.
+pub struct Change<'a> {
+    pub kind: EventType,
+    pub cause: Cause,
+    /// Who saw it, such as the watcher.
+    pub source: &'a str,
+    pub key: &'a Key,
+    pub old: Option<&'a str>,
+    pub new: &'a str,
+}
+
+impl<'a> From<&'a Event> for Change<'a> {
+    fn from(event: &'a Event) -> Self {
+        let (old, new) = (event.old.as_ref().map(Object::json), event.object.json());
+        Self { kind: event.kind, cause: event.cause, source: &event.watcher, key: event.key(), old, new }
+    }
+}
+
 impl Style {
-    pub fn write(self, event: &Event, now: jiff::Timestamp, out: &mut Vec<u8>) {
+    /// Colours on a terminal, unless `NO_COLOR` is set.
+    pub fn of(stream: &impl IsTerminal) -> Self {
+        Self { colour: stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) }
+    }
+
+    /// What happened to which object, with the changed fields.
+    pub fn line(self, event: &Change<'_>, now: jiff::Timestamp) -> String {
         let colour = match event.kind {
-            EventType::Added => GREEN,
-            EventType::Updated => YELLOW,
-            EventType::Deleted => RED,
+            EventType::Added => Colour::Green,
+            EventType::Updated => Colour::Yellow,
+            EventType::Deleted => Colour::Red,
         };
         let mut words = vec![
-            self.paint(DIM, &now.strftime("%H:%M:%SZ").to_string()),
+            self.paint(Colour::Dim, &now.strftime("%H:%M:%SZ").to_string()),
             self.paint(colour, &format!("{:7}", event.kind.as_str())),
-            printable(&event.watcher, MAX_NAME_CHARS),
-            self.paint(BOLD, &printable(event.key().as_str(), MAX_NAME_CHARS)),
+            printable(event.source, MAX_NAME_CHARS),
+            self.paint(Colour::Bold, &printable(event.key.as_str(), MAX_NAME_CHARS)),
         ];
         if event.cause != Cause::Watch {
-            words.push(self.paint(DIM, &format!("({})", event.cause.as_str())));
+            words.push(self.paint(Colour::Dim, &format!("({})", event.cause.as_str())));
         }
-        let mut changes = event.old.as_ref().map_or_else(Vec::new, |old| diff(old.json(), event.object.json()));
+        let mut changes = event.old.map_or_else(Vec::new, |old| diff(old, event.new));
         changes.retain(|change| !NOISE.iter().any(|noise| change.path.starts_with(noise)));
         words.extend(changes.iter().take(MAX_FIELDS).map(|change| self.field(change)));
         if changes.len() > MAX_FIELDS {
-            words.push(self.paint(DIM, &format!(" and {} more", changes.len() - MAX_FIELDS)));
+            words.push(self.paint(Colour::Dim, &format!(" and {} more", changes.len() - MAX_FIELDS)));
         }
-        out.extend_from_slice(words.join(" ").as_bytes());
+        words.join(" ")
     }
 
     fn field(self, change: &FieldChange) -> String {
         let side = |colour, json: &Option<String>| match json {
             Some(json) => self.paint(colour, &printable(json, MAX_VALUE_CHARS)),
-            None => self.paint(DIM, "(none)"),
+            None => self.paint(Colour::Dim, "(none)"),
         };
         let path = printable(&change.path, MAX_NAME_CHARS);
-        format!(" {path}: {} → {}", side(RED, &change.old), side(GREEN, &change.new))
+        format!(" {path}: {} → {}", side(Colour::Red, &change.old), side(Colour::Green, &change.new))
     }
 
-    fn paint(self, code: u8, text: &str) -> String {
-        if self.colour { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_owned() }
+    pub fn paint(self, colour: Colour, text: &str) -> String {
+        if self.colour { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.to_owned() }
     }
 }
 
 /// The start of `text`, with all that a terminal would act on escaped.
-fn printable(text: &str, limit: usize) -> String {
+pub fn printable(text: &str, limit: usize) -> String {
     let (mut out, mut characters) = (String::new(), text.chars());
     for character in characters.by_ref().take(limit) {
         match character {
@@ -84,7 +115,6 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::Object;
 
     fn line(old: Value, new: Value) -> String {
         let object = |version, spec| {
@@ -93,9 +123,7 @@ mod tests {
         };
         let mut event = Event::new(EventType::Updated, Cause::Watch, "databases", object("2", new));
         event.old = Some(object("1", old));
-        let mut out = Vec::new();
-        Style { colour: false }.write(&event, jiff::Timestamp::UNIX_EPOCH, &mut out);
-        String::from_utf8(out).unwrap()
+        Style { colour: false }.line(&(&event).into(), jiff::Timestamp::UNIX_EPOCH)
     }
 
     #[test]
