@@ -3,7 +3,6 @@
 mod dispatch;
 mod faults;
 mod files;
-mod files;
 mod library;
 #[cfg(feature = "nats")]
 mod nats;
