@@ -118,7 +118,7 @@ impl Config {
         let default_jitter = Duration::from_millis(5 * watchers.len().min(400) as u64);
         Ok(Self {
             cluster_id: file.cluster_id,
-            state_dir: from_env.or(file.state.and_then(|state| state.dir)),
+            state_dir: file.state.and_then(|state| state.dir).or(from_env),
             admin: file.admin.unwrap_or_default(),
             leader_election: file.leader_election,
             sharding: file.sharding,

@@ -11,7 +11,7 @@ use crate::{handler::Permission, transport::server::ServerTls};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct State {
-    /// Where to keep what each handler has accepted. CRWATCHER_STATE_DIR overrides it.
+    /// Where to keep what each handler has accepted. The default is CRWATCHER_STATE_DIR.
     pub dir: Option<PathBuf>,
 }
 
