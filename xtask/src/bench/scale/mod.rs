@@ -1,6 +1,8 @@
 //! Scenes in which one feature works alone at scale. Each checks its result, panics if that is wrong, and prints its
 //! figures with [`figure`].
 
+mod sinks;
+
 use std::{fmt::Display, path::PathBuf};
 
 use futures::{StreamExt as _, future::LocalBoxFuture};
@@ -11,6 +13,9 @@ pub type Scene = (&'static str, usize, fn(Scale) -> LocalBoxFuture<'static, ()>)
 
 #[rustfmt::skip]
 pub const SCENES: &[Scene] = &[
+    ("file", 20_000, |scale| Box::pin(sinks::file(scale))),
+    ("nats", 50_000, |scale| Box::pin(sinks::nats(scale))),
+    ("exec", 20_000, |scale| Box::pin(sinks::exec(scale))),
 ];
 
 pub struct Scale {
