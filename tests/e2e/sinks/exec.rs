@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use testkit::{ControlPlane, Crd, Process, Signal};
 
 use super::{BINARY, configmaps, deliver_all, is_alive, lines, watching};
+use crate::support::children;
 
 #[tokio::test]
 async fn a_hook_gets_the_event_its_identity_and_whole_arguments() {
@@ -104,17 +105,6 @@ async fn h4_a_hung_hook_gets_term_then_kill_with_its_group_before_any_retry() {
     for name in ["obeys", "ignores", "leaves"] {
         assert!(!lines(&app, &format!("{name}.pids")).iter().any(|pid| is_alive(pid)), "{name}");
     }
-}
-
-/// Zombies included.
-fn children(parent: i32) -> Vec<i32> {
-    let child = |entry: std::io::Result<std::fs::DirEntry>| {
-        let entry = entry.ok()?;
-        let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
-        let its_parent: i32 = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
-        entry.file_name().to_str()?.parse().ok().filter(|_| its_parent == parent)
-    };
-    std::fs::read_dir("/proc").unwrap().filter_map(child).collect()
 }
 
 #[tokio::test]

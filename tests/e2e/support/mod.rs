@@ -1,11 +1,13 @@
 //! What many test modules need.
 
+mod process;
 mod rbac;
 
 use serde_json::{Value, json};
 use testkit::{ControlPlane, Crwatcher, Resource};
 
-pub use self::rbac::under_generated_rbac;
+pub use self::process::children;
+pub use self::rbac::{under_generated_rbac, wait_for_roles};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_crwatcher");
 

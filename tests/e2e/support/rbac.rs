@@ -10,9 +10,13 @@ pub async fn under_generated_rbac(cluster: &ControlPlane, app: Crwatcher) -> Crw
     let output = app.output(&["rbac", "--service-account", &format!("default/{account}")]).await;
     assert_eq!(output.code, 0, "{}", output.stderr);
     cluster.apply_yaml(&output.stdout).await;
+    wait_for_roles(cluster, &output.stdout).await;
+    app.kubeconfig(cluster.kubeconfig_as(Credential::Token(&token)))
+}
 
-    // The authoriser learns of roles through a watch of its own.
-    for [role, binding] in serde_saphyr::from_multiple::<Value>(&output.stdout).unwrap().as_chunks().0 {
+/// The authoriser learns of roles through a watch of its own. `generated` is what `crwatcher rbac` printed.
+pub async fn wait_for_roles(cluster: &ControlPlane, generated: &str) {
+    for [role, binding] in serde_saphyr::from_multiple::<Value>(generated).unwrap().as_chunks().0 {
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         let (rule, subject) = (&role["rules"][0], &binding["subjects"][0]);
         let review = json!({"spec": {
@@ -31,5 +35,4 @@ pub async fn under_generated_rbac(cluster: &ControlPlane, app: Crwatcher) -> Crw
         })
         .await;
     }
-    app.kubeconfig(cluster.kubeconfig_as(Credential::Token(&token)))
 }

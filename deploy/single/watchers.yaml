@@ -1,0 +1,8 @@
+admin:
+  listen: 0.0.0.0:9797
+watchers:
+  - plural: configmaps
+    filter:
+      labels: crwatcher.io/watch
+    handlers:
+      - type: stdout
