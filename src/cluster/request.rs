@@ -1,9 +1,10 @@
 //! Reads whose bodies are streamed, bounded in time and never logged.
 
-use std::{pin::Pin, time::Duration};
+use std::{future::poll_fn, pin::Pin, task::Poll, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt as _, Limited};
+use hyper::body::Body as _;
 use kube::client::Body;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, Sleep, timeout};
@@ -14,6 +15,7 @@ use crate::backoff::retry_after;
 /// For a whole response that is not a list or a watch.
 const SMALL_REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 const MAX_SMALL_BODY: usize = 8 << 20;
+const MAX_BURST: usize = 128 << 10;
 
 /// Why a request to the API server failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -63,25 +65,48 @@ pub(crate) struct Streamed {
     generation: u64,
     body: Body,
     timer: Pin<Box<Sleep>>,
+    arrived: Vec<Bytes>,
+    end: Option<Result<(), ApiError>>,
 }
 
 impl Streamed {
-    /// The next part, or `None` at a clean end. Cancel-safe.
-    pub async fn chunk(&mut self, deadline: Instant) -> Result<Option<Bytes>, ApiError> {
+    /// All parts that have arrived, or `None` at a clean end. Cancel-safe.
+    ///
+    /// The connection hands over one part at a time. Taking them together lets a burst share all later steps, the
+    /// handler's write included.
+    pub async fn chunks(&mut self, deadline: Instant) -> Result<Option<Vec<Bytes>>, ApiError> {
         if self.timer.deadline() != deadline {
             self.timer.as_mut().reset(deadline);
         }
-        loop {
-            tokio::select! {
-                biased;
-                frame = self.body.frame() => match frame {
-                    Some(Ok(frame)) => if let Ok(data) = frame.into_data() { return Ok(Some(data)) },
-                    Some(Err(error)) => return Err(ApiError::Cut(root_cause(&error))),
-                    None => return Ok(None),
-                },
-                () = &mut self.timer => return Err(self.cluster.stalled(self.generation)),
+        let (mut len, mut gave_way) = (0, false);
+        poll_fn(|context| {
+            while self.end.is_none() && len < MAX_BURST {
+                match Pin::new(&mut self.body).poll_frame(context) {
+                    Poll::Ready(Some(Ok(frame))) => {
+                        len += frame.data_ref().map_or(0, Bytes::len);
+                        self.arrived.extend(frame.into_data());
+                        gave_way = false;
+                    }
+                    Poll::Ready(Some(Err(error))) => self.end = Some(Err(ApiError::Cut(root_cause(&error)))),
+                    Poll::Ready(None) => self.end = Some(Ok(())),
+                    Poll::Pending if self.arrived.is_empty() => {
+                        return self.timer.as_mut().poll(context).map(|()| Err(self.cluster.stalled(self.generation)));
+                    }
+                    Poll::Pending if gave_way => break,
+                    // One turn for the connection's task. tokio's `yield_now` would cost a system call.
+                    Poll::Pending => {
+                        gave_way = true;
+                        context.waker().wake_by_ref();
+                        return Poll::Pending;
+                    }
+                }
             }
-        }
+            Poll::Ready(match &self.end {
+                Some(end) if self.arrived.is_empty() => end.clone().map(|()| None),
+                _ => Ok(Some(std::mem::take(&mut self.arrived))),
+            })
+        })
+        .await
     }
 }
 
@@ -111,7 +136,8 @@ impl Cluster {
         if matches!(answer, Err(ApiError::Status { code: 401, .. } | ApiError::Unreachable(_))) {
             self.reconnect(generation);
         }
-        Ok(Streamed { cluster: self.clone(), generation, body: answer?, timer: Box::pin(tokio::time::sleep(patience)) })
+        let timer = Box::pin(tokio::time::sleep(patience));
+        Ok(Streamed { cluster: self.clone(), generation, body: answer?, timer, arrived: Vec::new(), end: None })
     }
 
     /// GETs a small document.
@@ -119,8 +145,8 @@ impl Cluster {
         let deadline = Instant::now() + SMALL_REQUEST_DEADLINE;
         let mut response = self.stream(path, accept, SMALL_REQUEST_DEADLINE).await?;
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk(deadline).await? {
-            body.extend_from_slice(&chunk);
+        while let Some(chunks) = response.chunks(deadline).await? {
+            body.extend(chunks.concat());
             if body.len() > MAX_SMALL_BODY {
                 return Err(ApiError::Malformed(format!("{path} is larger than {} MiB", MAX_SMALL_BODY >> 20)));
             }

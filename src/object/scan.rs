@@ -33,7 +33,7 @@ impl Skipper {
         { *self }.block(&padded).map(|end| self.scanned + end)
     }
 
-    #[inline]
+    #[inline(always)]
     fn block(&mut self, block: &[u8; BLOCK]) -> Option<usize> {
         let [mut quotes, mut backslashes, mut opens, mut closes] = [0u64; 4];
         for (index, lane) in block.as_chunks::<16>().0.iter().enumerate() {

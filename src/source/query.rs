@@ -144,7 +144,10 @@ impl Query {
 
 impl Listing<'_> {
     /// Reads on, calling `each` with the text of the items that arrive. Gives the list's resourceVersion at its end.
-    pub async fn read(&mut self, each: impl FnMut(&str) -> Result<(), ApiError>) -> Result<Option<String>, ApiError> {
+    pub async fn read(
+        &mut self,
+        mut each: impl FnMut(&str) -> Result<(), ApiError>,
+    ) -> Result<Option<String>, ApiError> {
         let (mut response, mut page, deadline) = match self.page.take() {
             Some(open) => open,
             None => {
@@ -157,8 +160,8 @@ impl Listing<'_> {
                 )
             }
         };
-        if let Some(chunk) = response.chunk(deadline.min(Instant::now() + FIRST_LIST_PATIENCE)).await? {
-            page.items(&chunk, each)?;
+        if let Some(chunks) = response.chunks(deadline.min(Instant::now() + FIRST_LIST_PATIENCE)).await? {
+            chunks.iter().try_for_each(|chunk| page.items(chunk, &mut each))?;
             self.page = Some((response, page, deadline));
             return Ok(None);
         }

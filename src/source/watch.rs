@@ -195,9 +195,9 @@ impl Watch {
         let (mut frames, mut spoke, mut settled) = (Frames::default(), false, false);
         let mut settling = std::pin::pin!(sleep(SETTLED));
         loop {
-            let chunk = tokio::select! {
+            let chunks = tokio::select! {
                 biased;
-                chunk = response.chunk(due.max(Instant::now()) + OVERDUE) => chunk?,
+                chunks = response.chunks(due.max(Instant::now()) + OVERDUE) => chunks?,
                 // After a fault, staying open is the only sign of recovery that an idle watch can give.
                 () = &mut settling, if !settled && self.failures > 0 && self.doubt != Doubt::Away => {
                     settled = true;
@@ -209,13 +209,14 @@ impl Watch {
                     return Ok(());
                 }
             };
-            let Some(chunk) = chunk else { break };
+            let Some(chunks) = chunks else { break };
             let (mut batch, mut bookmarked) = (Batch::new(&self.members), false);
-            let read = frames.lines(&chunk, |frame| {
+            let mut each = |frame: &str| {
                 bookmarked |= read_frame(frame, &self.ingest, &mut batch, &mut position)?;
                 spoke = true;
                 Ok(())
-            });
+            };
+            let read = chunks.iter().try_for_each(|chunk| frames.lines(chunk, &mut each));
             tell(&self.members, |member| {
                 let mut changes = batch.take(member)?;
                 changes.retain(|change| change.object.stamp().version > member.floor);
@@ -292,7 +293,7 @@ fn read_frame(
     Ok(false)
 }
 
-/// What one chunk held, without and with managedFields, each prepared once and only if some member wants it.
+/// What one burst held, without and with managedFields, each prepared once and only if some member wants it.
 struct Batch<T>([(usize, Vec<T>); 2]);
 
 impl<T: Clone> Batch<T> {

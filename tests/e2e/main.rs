@@ -3,6 +3,7 @@
 mod dispatch;
 mod faults;
 mod files;
+mod files;
 mod library;
 #[cfg(feature = "nats")]
 mod nats;
