@@ -14,7 +14,7 @@ use tokio_stream::Stream;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Event, EventType, Failure, Handler, HandlerResult, Object, Outcome, Profile,
+    Context, Event, EventType, Failure, Handler, HandlerResult, Object, Outcome, Profile,
     cluster::{Cluster, ConnectOptions, ResourceRef},
     config::{HandlerSpec, WatcherSpec},
     engine::{Built, Finish, Handle, Past, Stopped, Wiring},
@@ -173,6 +173,16 @@ impl Watcher {
 
     pub fn handler_with(mut self, handler: impl Handler, profile: Profile) -> Self {
         self.handlers.push(Prebuilt::new(handler, profile));
+        self
+    }
+
+    /// Adds a handler that needs its [`Context`], as the [reconcile helpers](crate::reconcile) do.
+    pub fn build_handler<H: Handler>(
+        mut self,
+        profile: Profile,
+        build: impl Fn(Context) -> anyhow::Result<H> + Send + Sync + 'static,
+    ) -> Self {
+        self.handlers.push(Prebuilt::with(build, profile));
         self
     }
 

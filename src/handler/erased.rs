@@ -103,17 +103,27 @@ impl<C: HandlerConfig> AnyConfig for Erased<C> {
 }
 
 /// The config of a handler that was made in code.
-pub(crate) struct Prebuilt(Arc<dyn AnyHandler>, Profile);
+pub(crate) struct Prebuilt(Box<Build>, Profile);
+
+type Build = dyn Fn(Context) -> anyhow::Result<Arc<dyn AnyHandler>> + Send + Sync;
 
 impl Prebuilt {
     pub fn new(handler: impl Handler, profile: Profile) -> Self {
-        Self(Arc::new(Erased(handler)), profile)
+        let handler: Arc<dyn AnyHandler> = Arc::new(Erased(handler));
+        Self(Box::new(move |_| Ok(handler.clone())), profile)
+    }
+
+    pub fn with<H: Handler>(
+        build: impl Fn(Context) -> anyhow::Result<H> + Send + Sync + 'static,
+        profile: Profile,
+    ) -> Self {
+        Self(Box::new(move |context| Ok(Arc::new(Erased(build(context)?)))), profile)
     }
 }
 
 impl AnyConfig for Prebuilt {
-    fn build(&self, _: Context) -> anyhow::Result<Arc<dyn AnyHandler>> {
-        Ok(self.0.clone())
+    fn build(&self, context: Context) -> anyhow::Result<Arc<dyn AnyHandler>> {
+        self.0(context)
     }
 
     fn profile(&self) -> Profile {
