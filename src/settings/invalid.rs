@@ -84,7 +84,7 @@ pub fn did_you_mean<'a>(given: &str, candidates: impl IntoIterator<Item = &'a st
 
 /// Deserializes `value`. Unknown keys are faults even where `T` would ignore them; `more_keys` gives further
 /// spellings to suggest for one at the top level.
-pub(crate) fn from_value<T: DeserializeOwned>(value: Value, more_keys: impl Fn() -> Vec<String>) -> Result<T, Invalid> {
+pub fn from_value<T: DeserializeOwned>(value: Value, more_keys: impl Fn() -> Vec<String>) -> Result<T, Invalid> {
     let mut ignored = None;
     let mut note_ignored = |path: serde_ignored::Path<'_>| _ = ignored.get_or_insert_with(|| path.to_string());
     let parsed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note_ignored));

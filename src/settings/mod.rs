@@ -9,14 +9,14 @@ mod yaml;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use serde_json::Value;
 
+pub(crate) use self::yaml::read_text;
 pub use self::{
     credential::Credential,
     duration::HumanDuration,
-    invalid::{Invalid, did_you_mean},
+    invalid::{Invalid, did_you_mean, from_value},
     registry::{Plugin, PluginKind, Registry},
     yaml::{FileError, YamlFile},
 };
-pub(crate) use self::{invalid::from_value, yaml::read_text};
 
 /// Reads text that people often leave unquoted, such as `5` or `true`. For `#[serde(deserialize_with)]`.
 pub fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {

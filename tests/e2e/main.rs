@@ -1,12 +1,14 @@
 //! The product against a real API server. One binary, since each one costs a link and a control plane.
 
+#[cfg(feature = "aws")]
+mod cloud;
 mod dispatch;
 mod faults;
-mod files;
 mod files;
 mod library;
 #[cfg(feature = "nats")]
 mod nats;
+mod reconcile;
 mod rest;
 mod sinks;
 mod state;

@@ -4,6 +4,8 @@
 //! [`Registry::provider`](crate::Registry::provider). It offers [`Capabilities`], which report facts and carry out
 //! single actions. Ownership, ordering, retries and safety are decided here, once.
 
+#[cfg(feature = "aws")]
+mod aws;
 pub mod conformance;
 mod error;
 mod guard;
@@ -29,6 +31,8 @@ pub use self::{
 use crate::{Context, Registry};
 
 pub(super) fn register(registry: Registry) -> Registry {
+    #[cfg(feature = "aws")]
+    let registry = registry.provider::<aws::AwsConfig>("aws");
     registry
         .section::<Providers>("providers")
         .handler::<CloudSyncConfig>("cloud-sync")

@@ -69,6 +69,9 @@ pub fn decide(Facts { goal, sighting, create }: Facts) -> Step {
     match (goal, sighting) {
         (Observe, _) => Step::Rest,
 
+        // The mark of a new resource may show later than the resource does.
+        (_, Unowned) if create != RecentCreate::None => Step::Wait,
+
         (Exist { .. }, Absent) if create == RecentCreate::Awaited => Step::Wait,
         (Exist { .. }, Absent) => Step::Create,
         (Exist { adopt: true }, Unowned) => Step::Adopt,
@@ -109,7 +112,9 @@ mod tests {
             let exist = matches!(goal, Goal::Exist { .. });
             let safe = match decide(facts) {
                 Step::Create => exist && sighting == Sighting::Absent && create != RecentCreate::Awaited,
-                Step::Adopt => goal == Goal::Exist { adopt: true } && sighting == Sighting::Unowned,
+                Step::Adopt => {
+                    (goal, sighting, create) == (Goal::Exist { adopt: true }, Sighting::Unowned, RecentCreate::None)
+                }
                 Step::Update => exist && matches!(sighting, Sighting::Ours(_)),
                 Step::Delete => goal == Goal::Vanish && matches!(sighting, Sighting::Ours(Ours { keep: false, .. })),
                 Step::Release => goal == Goal::Vanish,
@@ -123,9 +128,9 @@ mod tests {
     fn an_object_is_not_released_while_its_resource_may_exist() {
         for facts in all_facts().filter(|facts| decide(*facts) == Step::Release) {
             let leaks = match facts.sighting {
-                Sighting::Absent => facts.create != RecentCreate::None,
+                Sighting::Absent | Sighting::Unowned => facts.create != RecentCreate::None,
                 Sighting::Ours(ours) => !ours.keep,
-                Sighting::Unowned | Sighting::Foreign => false,
+                Sighting::Foreign => false,
             };
             assert!(!leaks, "{facts:?}");
         }

@@ -11,7 +11,7 @@ mod settings;
 pub use reqwest::{Method, StatusCode, Url};
 
 pub use self::{
-    client::Client,
+    client::{Client, is_loopback},
     endpoint::Endpoint,
     message::{Request, Response},
     settings::{Auth, ClientTls, Headers, HttpMethod, UrlTemplate, parse_url},

@@ -53,3 +53,16 @@ pub async fn once(app: &Crwatcher) -> Vec<Value> {
     assert_eq!(run.wait_exit().await, 0);
     run.events()
 }
+
+/// The object's condition of this type, or `null`.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
+    all.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+/// The Kubernetes Events about one object.
+pub async fn events_about(resource: &Resource, name: &str) -> Vec<Value> {
+    let namespace = resource.namespace.as_deref().unwrap_or("default");
+    let path = format!("/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.name={name}");
+    ControlPlane::shared().await.list(&path).await
+}

@@ -48,7 +48,7 @@ impl Visit<'_> {
                 (Step::Update, Some(observed)) => self.update(observed, &look, taken.is_empty()).await?,
                 (Step::Delete, Some(observed)) => self.delete(observed).await?,
                 (Step::Conflict, _) => Some(self.conflict(&look.obstacle)),
-                (Step::Release, _) => Some(End::Release),
+                (Step::Release, _) => Some(self.release(&look).await),
                 (Step::Rest, _) => Some(self.resting(look)),
                 _ => Some(self.waiting(look)),
             };
@@ -161,6 +161,15 @@ impl Visit<'_> {
         Ok(None)
     }
 
+    async fn release(&self, look: &Look) -> End {
+        // Without its mark, no scan for orphans would ever tell of it.
+        if self.record.is_named() && matches!(look.sighting, Sighting::Unowned | Sighting::Foreign) {
+            let message = format!("{} is left in place, since it does not have this object's mark", self.label());
+            self.warn("NotDeleted", &message).await;
+        }
+        End::Release
+    }
+
     async fn ask_guard(&mut self) -> anyhow::Result<Option<End>> {
         let (what, total) = (self.held_as(), self.shared.memory.total());
         Ok(match self.shared.guard.ask(&mut self.target, &what, total).await? {
@@ -202,6 +211,7 @@ impl Visit<'_> {
             (Sighting::Ours(_), Some(observed)) if observed.phase != Phase::Ready => {
                 waiting("Pending", "be ready").showing(observed)
             }
+            (Sighting::Unowned, Some(_)) => waiting("Creating", "show its mark").unready(),
             (_, Some(_)) => waiting("Updating", "show the update").unready(),
             (_, None) => waiting("Creating", "appear").unready(),
         })

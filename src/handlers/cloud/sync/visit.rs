@@ -122,14 +122,18 @@ impl<'a> Visit<'a> {
             (std::mem::replace(&mut known.problem, problem.clone()) != problem, known.waits)
         });
         if is_news && problem.is_some() {
-            tracing::warn!("{}: {}", object.key(), self.event.redact(message).escape_debug());
-            shared.recorder.warning(object, reason, message).await;
+            self.warn(reason, message).await;
         }
         let pause = match standing.next {
             Next::Soon => Some(WAITS.pause(waits.div_ceil(2))),
             Next::Poll | Next::Stuck => shared.poll().or(object.is_deleting().then_some(AT_LONGEST)),
         };
         Ok(pause.map_or_else(Outcome::done, Outcome::requeue))
+    }
+
+    pub async fn warn(&self, reason: &str, message: &str) {
+        tracing::warn!("{}: {}", self.event.key(), self.event.redact(message).replace(char::is_control, " "));
+        self.shared.recorder.warning(&self.event.object, reason, message).await;
     }
 
     /// Shows the error on the object, and returns it.
@@ -195,14 +199,18 @@ impl<'a> Visit<'a> {
 
     /// What the next step would change.
     pub async fn plan(mut self) -> anyhow::Result<Option<Planned>> {
-        let conflict = |target: String, why: &str| Some(Planned::new(Action::Conflict, target).because(why));
+        let event = self.event;
+        let conflict = |target: String, why: &str| {
+            Some(Planned::new(Action::Conflict, event.redact(&target)).because(event.redact(why)))
+        };
         match self.aim() {
             Ok(None) => {}
             Ok(Some(End::Standing(it))) if it.next == Next::Stuck => {
                 return Ok(conflict(self.label(), &it.synced.message));
             }
             Ok(Some(_)) => return Ok(None),
-            Err(error) => return Err(error.into()),
+            // One bad object must not make the whole plan incomplete.
+            Err(error) => return Ok(conflict(self.shared.config.kind.clone(), &error.message)),
         }
         let look = self.look().await?;
         if matches!(look.step, Step::Create | Step::Adopt)
