@@ -236,6 +236,12 @@ impl Ledger {
         self.entries.range_mut(Key::range(namespace)).for_each(|(_, entry)| entry.listed = false);
     }
 
+    /// A digest of the UIDs in `namespace`.
+    pub fn world(&self, namespace: Option<&str>) -> u64 {
+        let current = self.entries.range(Key::range(namespace)).filter(|(_, entry)| entry.is_current());
+        current.fold(0, |digest, (_, entry)| digest ^ entry.object.stamp().uid)
+    }
+
     /// The keys that the list of `namespace`, now complete, did not show.
     pub fn unlisted(&self, namespace: Option<&str>) -> Vec<Key> {
         self.entries

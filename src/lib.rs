@@ -15,6 +15,7 @@ pub mod expr;
 mod fuzz;
 pub mod handler;
 pub mod handlers;
+mod lease;
 mod ledger;
 mod manager;
 pub mod object;

@@ -1,6 +1,6 @@
 //! Which objects this replica may act on, and until when.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -22,23 +22,39 @@ pub(crate) struct Term {
     pub until: Option<Instant>,
     /// What another leader last noted on the Lease. At a takeover it is what that leader left there.
     pub progress: Option<Arc<Progress>>,
-    /// Counts the writes of other leaders that we have seen happen. One that was there before us does not count.
-    pub notes: u64,
+    /// We have seen another leader write, so `progress` is not merely left from before our start.
+    pub is_witnessed: bool,
 }
 
 /// How far the leader has got, for each handler and each namespace that its watcher watches apart.
-pub(crate) type Progress = std::collections::BTreeMap<String, Mark>;
+pub(crate) type Progress = BTreeMap<String, Mark>;
 
+/// Stored on the Lease, where other releases read it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(default)]
 pub(crate) struct Mark {
     /// Every event up to this resourceVersion has been accepted.
     pub version: u64,
-    /// Nothing was owed, and the watch was healthy.
-    pub caught_up: bool,
-    /// Failing objects, of which the other fields say nothing.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub except: Vec<Key>,
+    /// The newest change that the leader had seen, and so may have sent.
+    pub head: u64,
+    /// If nothing was owed: a digest of the UIDs that the leader knew.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub world: Option<u64>,
+    /// The leader has used event ids that another replica cannot derive.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub salted: bool,
+    /// Failing objects, which do not hold the other fields back.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub except: BTreeMap<Key, Exception>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Exception {
+    /// Takes the place of the mark's.
+    pub version: u64,
+    /// A delete is among what is owed.
+    pub deleted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,11 +65,25 @@ pub(crate) struct Shard {
 
 impl Ownership {
     pub fn is_leader(&self) -> bool {
-        self.term.as_ref().is_none_or(|term| term.borrow().until.is_some_and(|until| Instant::now() < until))
+        self.term.as_ref().is_none_or(|term| term.borrow().is_running())
     }
 
     pub fn owns(&self, key: &Key) -> bool {
         self.shard.is_none_or(|shard| shard.owns(key))
+    }
+}
+
+impl Term {
+    pub fn is_running(&self) -> bool {
+        self.until.is_some_and(|until| Instant::now() < until)
+    }
+}
+
+impl Mark {
+    /// Whether the event at this resourceVersion has been accepted. Versions that are no numbers read as 0.
+    pub fn covers(&self, key: &Key, version: u64) -> bool {
+        let limit = self.except.get(key).map_or(self.version, |exception| exception.version.min(self.version));
+        limit > 0 && version <= limit
     }
 }
 
@@ -67,4 +97,20 @@ impl Shard {
 fn shard_of(key: &Key, count: u32) -> u32 {
     let weight = |index: &u32| xxhash_rust::xxh3::xxh3_64_with_seed(key.as_str().as_bytes(), (*index).into());
     (0..count).max_by_key(weight).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shards_are_even_and_one_more_takes_only_its_own_share() {
+        let mut sizes = [0; 4];
+        for key in (0..4_000).map(|n| Key::new(Some("default"), &format!("object-{n}"))) {
+            let (before, after) = (shard_of(&key, 3), shard_of(&key, 4));
+            assert!(after == before || after == 3);
+            sizes[after as usize] += 1;
+        }
+        assert!(sizes.iter().all(|size| (900..1_100).contains(size)), "{sizes:?}");
+    }
 }

@@ -3,6 +3,7 @@
 use std::{future::poll_fn, pin::Pin, task::Poll, time::Duration};
 
 use bytes::Bytes;
+use http::Method;
 use http_body_util::{BodyExt as _, Limited};
 use hyper::body::Body as _;
 use kube::client::Body;
@@ -113,14 +114,29 @@ impl Streamed {
 impl Cluster {
     /// Sends a GET and waits up to `patience` for the headers.
     pub(crate) async fn stream(&self, path: &str, accept: &str, patience: Duration) -> Result<Streamed, ApiError> {
+        self.open(Method::GET, path, accept, Vec::new(), patience).await
+    }
+
+    async fn open(
+        &self,
+        method: Method,
+        path: &str,
+        accept: &str,
+        json: Vec<u8>,
+        patience: Duration,
+    ) -> Result<Streamed, ApiError> {
         let (client, generation) = {
             let clients = self.0.clients.lock();
             (clients.streaming.clone(), clients.generation)
         };
-        let request = http::Request::get(path)
+        let mut request = http::Request::builder().method(method).uri(path);
+        if !json.is_empty() {
+            request = request.header(http::header::CONTENT_TYPE, "application/json");
+        }
+        let request = request
             .header(http::header::ACCEPT, accept)
             .header(http::header::USER_AGENT, concat!("crwatcher/", env!("CARGO_PKG_VERSION")))
-            .body(Body::empty())
+            .body(Body::from(json))
             .map_err(|error| ApiError::Malformed(error.to_string()))?;
         let exchange = async {
             let response = client.send(request).await.map_err(|error| ApiError::Unreachable(root_cause(&error)))?;
@@ -142,8 +158,20 @@ impl Cluster {
 
     /// GETs a small document.
     pub(crate) async fn fetch<T: DeserializeOwned>(&self, path: &str, accept: &str) -> Result<T, ApiError> {
-        let deadline = Instant::now() + SMALL_REQUEST_DEADLINE;
-        let mut response = self.stream(path, accept, SMALL_REQUEST_DEADLINE).await?;
+        self.exchange(Method::GET, path, accept, Vec::new(), SMALL_REQUEST_DEADLINE).await
+    }
+
+    /// Sends `json`, which may be empty, and reads a small answer, all within `patience`.
+    pub(crate) async fn exchange<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        accept: &str,
+        json: Vec<u8>,
+        patience: Duration,
+    ) -> Result<T, ApiError> {
+        let deadline = Instant::now() + patience;
+        let mut response = self.open(method, path, accept, json, patience).await?;
         let mut body = Vec::new();
         while let Some(chunks) = response.chunks(deadline).await? {
             body.extend(chunks.concat());

@@ -23,12 +23,15 @@ pub(crate) struct Access {
 }
 
 impl Config {
-    /// What the process needs apart from its watchers. `_own_namespace` is the one that it runs in.
-    fn process_permissions(&self, _own_namespace: &str) -> Vec<Permission> {
+    /// What the process needs apart from its watchers. `own_namespace` is the one that it runs in.
+    fn process_permissions(&self, own_namespace: &str) -> Vec<Permission> {
         let mut needs = self.admin.permissions();
         for section in &self.sections.0 {
             needs.extend(section.permissions());
         }
+        needs.extend(
+            self.leader_election.iter().flat_map(|election| election.permissions(self.sharding, own_namespace)),
+        );
         needs
     }
 

@@ -1,6 +1,7 @@
 //! watchers.yaml: its keys, their defaults, and the checks that need no cluster.
 
 mod access;
+mod election;
 mod filter;
 mod handler;
 mod process;
@@ -18,12 +19,13 @@ use serde_json::Value;
 
 pub(crate) use self::{
     access::Access,
+    election::{LeaderElection, Lock},
     filter::Filter,
     handler::{HandlerSpec, RateLimit},
-    process::{Admin, LeaderElection, Sharding},
+    process::Admin,
     watcher::{ServiceAccount, WatcherSpec},
 };
-use self::{process::State, watcher::WatcherEntry};
+use self::{election::Sharding, process::State, watcher::WatcherEntry};
 use crate::{
     handler::{AnySection, Sections},
     settings::{FileError, HumanDuration, Invalid, Plugin, Registry, YamlFile, from_value},
@@ -87,7 +89,7 @@ impl Config {
             }
         }
         let file: File = from_value(keys.into(), || section_keys.iter().map(|key| (*key).to_owned()).collect())?;
-        process::validate(file.admin.as_ref(), file.leader_election.as_ref(), file.sharding.as_ref())?;
+        process::validate(file.admin.as_ref())?;
         if file
             .cluster_id
             .as_deref()
@@ -114,13 +116,19 @@ impl Config {
             watchers.push(Arc::new(watcher));
         }
 
+        let leader_election = file.leader_election.or(file.sharding.map(|_| LeaderElection::default()));
+        if let Some(election) = &leader_election {
+            election.validate().map_err(|invalid| invalid.under("leaderElection"))?;
+            file.sharding.map_or(Ok(()), |sharding| sharding.validate(election, &watchers))?;
+        }
+
         let from_env = std::env::var_os("CRWATCHER_STATE_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from);
         let default_jitter = Duration::from_millis(5 * watchers.len().min(400) as u64);
         Ok(Self {
             cluster_id: file.cluster_id,
             state_dir: file.state.and_then(|state| state.dir).or(from_env),
             admin: file.admin.unwrap_or_default(),
-            leader_election: file.leader_election,
+            leader_election,
             sharding: file.sharding,
             shutdown_grace: file.shutdown_grace.unwrap_or(HumanDuration::secs(20)).0,
             start_jitter: file.start_jitter.map_or(default_jitter, |jitter| jitter.0),

@@ -1,12 +1,11 @@
 //! Settings of the process as a whole. A reload does not change them.
 
-use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::settings::{HumanDuration, Invalid};
-use crate::{handler::Permission, transport::server::ServerTls};
+use crate::{handler::Permission, settings::Invalid, transport::server::ServerTls};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -51,36 +50,6 @@ impl Admin {
     }
 }
 
-/// Only the replica that holds this Lease runs handlers.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase", default)]
-pub(crate) struct LeaderElection {
-    /// The default is the pod's own, or the kubeconfig context's.
-    pub namespace: Option<String>,
-    pub name: String,
-    pub lease_duration: HumanDuration,
-    pub renew_deadline: HumanDuration,
-    pub retry_period: HumanDuration,
-}
-
-impl Default for LeaderElection {
-    fn default() -> Self {
-        let [lease_duration, renew_deadline, retry_period] = [15, 10, 2].map(HumanDuration::secs);
-        Self { namespace: None, name: "crwatcher".into(), lease_duration, renew_deadline, retry_period }
-    }
-}
-
-/// Spreads the objects over the replicas of a StatefulSet.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Sharding {
-    pub count: NonZeroU32,
-}
-
-pub(super) fn validate(
-    admin: Option<&Admin>,
-    _election: Option<&LeaderElection>,
-    _sharding: Option<&Sharding>,
-) -> Result<(), Invalid> {
+pub(super) fn validate(admin: Option<&Admin>) -> Result<(), Invalid> {
     admin.map_or(Ok(()), Admin::validate).map_err(|invalid| invalid.under("admin"))
 }

@@ -45,6 +45,13 @@ fn faults_name_their_line_and_cause() {
         ("  handlers:\n  - type: stdout\n    retry:\n      mx: 5s", 6, "did you mean `max`?"),
         ("  handlers:\n  - type: stdout\n    concurrency: 0", 5, "above 0"),
         ("admin:\n  local: 0.0.0.0:1", 4, "loopback"),
+        ("leaderElection:\n  leaseDuration: 10s", 4, "must be longer than renewDeadline (10s)"),
+        ("leaderElection:\n  renewDeadline: 2400ms", 4, "1.2 times retryPeriod (2s)"),
+        ("leaderElection:\n  retryPeriod: 0", 4, "the shortest period"),
+        ("leaderElection:\n  name: My_App", 4, "not a Lease's name"),
+        ("leaderElection:\n  migration: {leaderName: crwatcher, controllerLeaders: []}", 4, "must differ"),
+        ("leaderElection:\n  migration: {leaderName: b, controllerLeaders: [{name: a, component: ''}]}", 4, "empty"),
+        ("sharding:\n  count: 257", 4, "the limit is 256"),
         ("  namespace: [a", 3, "invalid YAML"),
     ] {
         let error = load(&format!("watchers:\n- plural: pods\n{tail}\n")).err().expect(tail);

@@ -13,5 +13,6 @@ pub(crate) use self::{
     lane::{Call, Lane},
     rate::Bucket,
     route::{Complaints, Offer, Visit},
+    standby::Marks,
     stats::{HandlerStats, LATENCY_BUCKETS, Stuck},
 };

@@ -1,69 +1,130 @@
 //! A backlog on two replicas: the leader notes how far it has got, and a standby keeps only what is newer.
 
-use std::time::Instant;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use super::Lane;
-use crate::{event::EventType, object::Key, ownership::Mark};
+use super::{
+    Lane,
+    queue::{Books, Queue, Step},
+};
+use crate::{
+    event::{Cause, EventId, EventType},
+    object::Key,
+    ownership::{Exception, Mark},
+};
 
 /// More failing names than this hold the mark back instead of being listed on the Lease.
 const MAX_EXCEPTIONS: usize = 20;
+/// An event with no place in the server's history is forgotten at this age, if the leader then owes nothing.
+const UNPLACED_PATIENCE: Duration = Duration::from_secs(60);
+
+/// By namespace, or with the one key `""` if one watch covers all.
+pub(crate) type Marks<'a, M> = BTreeMap<&'a str, M>;
 
 impl Lane {
-    /// How far the handler has got in `namespace` (`None` for all), whose watch has reached `position`.
-    pub fn mark(&self, namespace: Option<&str>, position: u64) -> Mark {
-        let mut mark = Mark { version: position, caught_up: true, except: Vec::new() };
-        let hold = |mark: &mut Mark, after: u64| (mark.version, mark.caught_up) = (mark.version.min(after), false);
-        for (key, owed) in self.backlog.owed.iter().filter(|(key, _)| is_within(key, namespace)) {
-            let Some(first) = owed.queue.steps.iter().find(|step| !step.is_visit()) else { continue };
-            if owed.queue.failures() > 0 && mark.except.len() < MAX_EXCEPTIONS {
-                mark.except.push(key.clone());
+    /// Lowers `marks`, which say how far the watches have got, to how far the handler has.
+    pub fn hold_back(&self, marks: &mut Marks<'_, Mark>) {
+        let hold = |mark: &mut Mark, after: u64| (mark.version, mark.world) = (mark.version.min(after), None);
+        let mut room = MAX_EXCEPTIONS;
+        for (key, owed) in &self.backlog.owed {
+            let (queue, part) = (&owed.queue, part_of(key, marks));
+            let Some((first, mark)) = queue.steps.iter().find(|step| !step.is_visit()).zip(marks.get_mut(part)) else {
+                continue;
+            };
+            if queue.failures() > 0 && room > 0 {
+                room -= 1;
+                mark.except.insert(key.clone(), Exception { version: first.span.after, deleted: has_delete(queue) });
             } else {
-                hold(&mut mark, first.span.after);
+                hold(mark, first.span.after);
             }
         }
         if self.backlog.overflow.rows > 0 {
-            hold(&mut mark, self.backlog.overflow.after);
+            marks.values_mut().for_each(|mark| hold(mark, self.backlog.overflow.after));
         }
-        mark.except.sort();
-        mark
     }
 
-    /// Forgets what the leader has delivered. Returns whether it is left with everything that the leader still owes.
-    pub fn follow(&mut self, namespace: Option<&str>, mark: &Mark, now: Instant) -> bool {
-        let is_covered =
-            |key: &Key, at: u64| at <= mark.version && is_within(key, namespace) && !mark.except.contains(key);
-        let covered = self.backlog.owed.iter().filter(|(key, owed)| is_covered(key, owed.queue.steps[0].span.at));
-        for key in covered.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+    /// Forgets what the leader has delivered. `is_idle`: it has just said that it owes this handler nothing.
+    pub fn follow(&mut self, marks: &Marks<'_, &Mark>, is_idle: bool, now: Instant) {
+        let is_covered = |step: &Step| match step.span.at {
+            u64::MAX => is_idle && now.saturating_duration_since(step.since) > UNPLACED_PATIENCE,
+            at => marks.get(part_of(&step.row.key, marks)).is_some_and(|mark| mark.covers(&step.row.key, at)),
+        };
+        for key in self.keys_where(|queue| queue.steps.front().is_some_and(is_covered)) {
             self.backlog.edit(&key, now, |queue, books, _| {
-                while let Some(step) = queue.steps.pop_front_if(|step| step.span.at <= mark.version) {
-                    books.erase(&step);
+                while queue.steps.front().is_some_and(is_covered) {
+                    queue.remove(0, books);
                 }
             });
         }
-        mark.except.iter().all(|key| self.backlog.queue(key).is_some())
+    }
+
+    /// Whether the deletes that the leader kept failing to deliver are known here too.
+    pub fn knows_deletes_of(&self, mark: &Mark) -> bool {
+        let mut owed = mark.except.iter().filter(|(_, exception)| exception.deleted);
+        owed.all(|(key, _)| self.backlog.queue(key).is_some_and(has_delete))
     }
 
     /// Prepares a standby's backlog for delivery. The old leader may have sent any part of it, so each incarnation
     /// skips to its newest state: an older one could arrive after it, under an id that the receiver has not seen.
-    pub fn take_over(&mut self, now: Instant) {
-        for key in self.backlog.owed.keys().cloned().collect::<Vec<_>>() {
-            self.backlog.edit(&key, now, |queue, books, _| {
-                let mut position = 0;
-                while let Some(step) = queue.steps.get(position) {
-                    let (kind, is_open) = (step.row.kind, position >= queue.open_start());
-                    if is_open || kind == EventType::Updated {
-                        queue.absorb(position, books);
+    ///
+    /// Returns the names whose add another standby would repeat in another form.
+    pub fn take_over(&mut self, marks: &Marks<'_, &Mark>, ids_agree: bool, now: Instant) -> Vec<Key> {
+        let is_own_form =
+            |step: &Step| step.row.kind == EventType::Added && (step.merged || step.row.cause != Cause::Watch);
+        let mut diverged = self.keys_where(|_| true);
+        diverged.retain(|key| {
+            let mark = marks.get(part_of(key, marks));
+            self.backlog.edit(key, now, |queue, books, _| {
+                skip_to_newest(queue, books);
+                // If the receiver takes one of these as new, it must not drop a later one as a duplicate.
+                let mut may_be_new = false;
+                for step in &mut queue.steps {
+                    if may_be_new {
+                        step.row.id = EventId::fresh().0;
                     }
-                    let is_overtaken = kind == EventType::Updated
-                        && !queue.steps[position].row.closes
-                        && queue.steps.get(position + 1).is_some_and(|next| next.row.kind == EventType::Deleted);
-                    if is_overtaken { _ = queue.remove(position, books) } else { position += 1 }
+                    may_be_new |= !ids_agree || is_own_form(step);
                 }
-            });
+                let last = queue.steps.back().filter(|last| is_own_form(last));
+                last.zip(mark).is_some_and(|(last, mark)| !mark.covers(key, last.span.at))
+            })
+        });
+        diverged
+    }
+
+    /// Forgets what is owed for objects that another shard now has. Their deletes are known here alone, so they stay.
+    pub fn forget_moved(&mut self, is_moved: impl Fn(&Key) -> bool, now: Instant) {
+        for key in self.keys_where(|queue| queue.steps.front().is_some_and(|first| is_moved(&first.row.key))) {
+            self.backlog.edit(&key, now, |queue, books, _| while queue.remove(queue.open_start(), books).is_some() {});
         }
+    }
+
+    /// Leaves out the names that the handler is being called for.
+    fn keys_where(&self, holds: impl Fn(&Queue) -> bool) -> Vec<Key> {
+        let owed = self.backlog.owed.iter().filter(|(_, owed)| !owed.queue.in_flight && holds(&owed.queue));
+        owed.map(|(key, _)| key.clone()).collect()
     }
 }
 
-fn is_within(key: &Key, namespace: Option<&str>) -> bool {
-    namespace.is_none() || key.namespace() == namespace
+fn skip_to_newest(queue: &mut Queue, books: &mut Books) {
+    let mut position = 0;
+    while let Some(step) = queue.steps.get(position) {
+        let is_update = step.row.kind == EventType::Updated;
+        if is_update || position >= queue.open_start() {
+            queue.absorb(position, books);
+        }
+        let is_overtaken = is_update
+            && !queue.steps[position].row.closes
+            && queue.steps.get(position + 1).is_some_and(|next| next.row.kind == EventType::Deleted);
+        if is_overtaken { _ = queue.remove(position, books) } else { position += 1 }
+    }
+}
+
+fn has_delete(queue: &Queue) -> bool {
+    queue.steps.iter().any(|step| step.row.kind == EventType::Deleted)
+}
+
+fn part_of<'a, M>(key: &'a Key, marks: &Marks<'_, M>) -> &'a str {
+    key.namespace().filter(|_| !marks.contains_key("")).unwrap_or_default()
 }

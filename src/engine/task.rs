@@ -11,6 +11,7 @@ use futures::{
     stream::FuturesUnordered,
 };
 use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Built, Finish, HandlerStatus, Past, Stopped, Tapped, WatcherStatus, Wiring,
@@ -23,7 +24,7 @@ use super::{
 };
 use crate::{
     dispatch::Call,
-    handler::{Environment, HandlerResult, Signal, WatcherLink},
+    handler::{Environment, Failure, HandlerResult, Signal, WatcherLink},
     ledger::Span,
     object::Object,
     ownership::Term,
@@ -47,6 +48,8 @@ pub(super) struct Task {
     signals: mpsc::UnboundedReceiver<(usize, Signal)>,
     commands: mpsc::UnboundedReceiver<Command>,
     term: Option<watch::Receiver<Term>>,
+    /// Ends the calls of this term, which must not overlap those of the next leader.
+    term_ended: CancellationToken,
     jobs: FuturesUnordered<BoxFuture<'static, Done>>,
     saver: Option<Saver>,
     health: Health,
@@ -97,7 +100,7 @@ impl Task {
         if handed_over {
             core.distrust_store();
         }
-        if !(handed_over && environment.is_leader()) && environment.ownership.term.is_some() {
+        if !environment.is_leader() {
             core.stand_by();
         }
         let mut term = environment.ownership.term.clone();
@@ -114,6 +117,7 @@ impl Task {
             signals,
             commands,
             term,
+            term_ended: CancellationToken::new(),
             jobs: FuturesUnordered::new(),
             health: Health::new(now),
             finish: None,
@@ -155,6 +159,9 @@ impl Task {
 
     /// Starts all that can start.
     fn advance(&mut self, now: Instant) {
+        if self.core.is_standby() == self.environment.is_leader() {
+            self.follow_lease();
+        }
         self.core.tick(now);
         let ending = self.finish.map(|(how, _)| how);
         if ending == Some(Finish::Drain) || (ending == Some(Finish::Once) && self.core.is_listed()) {
@@ -194,8 +201,15 @@ impl Task {
         }
         while let Some(call) = self.core.next_call(lane, hurry, now) {
             let running = running.clone();
+            let term_ended = (self.term.is_some() && !profile.every_replica).then(|| self.term_ended.clone());
             self.jobs.push(Box::pin(async move {
-                let results = running.deliver(&call.events).await;
+                let results = tokio::select! {
+                    biased;
+                    Some(()) = OptionFuture::from(term_ended.map(CancellationToken::cancelled_owned)) => {
+                        vec![Err(Failure::quiet("the Lease was lost")); call.events.len()]
+                    }
+                    results = running.deliver(&call.events) => results,
+                };
                 Done::Call(lane, call, results)
             }));
         }
@@ -270,18 +284,21 @@ impl Task {
         }
     }
 
+    fn term(&self) -> Term {
+        self.term.as_ref().map(|term| term.borrow().clone()).unwrap_or_default()
+    }
+
     fn follow_lease(&mut self) {
-        let Some(term) = self.term.as_ref().filter(|_| self.core.is_standby()).map(|term| term.borrow().clone()) else {
-            return;
-        };
-        if !self.environment.is_leader() {
-            self.core.follow(&term, Instant::now());
-        } else if self.core.take_over(&term, Instant::now()) {
+        let leads = self.environment.is_leader();
+        if !leads && !self.core.is_standby() {
+            std::mem::take(&mut self.term_ended).cancel();
+        }
+        if self.core.follow(&self.term(), leads, Instant::now()) {
             self.gaps += 1;
             tracing::warn!(
                 watcher = %self.link.name,
                 "took over with a gap: this replica was not watching at the last leader's progress mark, so it replays \
-                 the objects that exist, and deletes since that mark may be missed"
+                 what it knows, and deletes since that mark may be missed"
             );
         }
     }
@@ -326,7 +343,7 @@ impl Task {
     fn command(&mut self, command: Command) {
         match command {
             Command::Status(answer) => _ = answer.send(self.status()),
-            Command::Progress(answer) => _ = answer.send(self.core.progress()),
+            Command::Progress(answer) => _ = answer.send(self.core.progress(&self.term())),
             Command::Retry(handler, answer) => {
                 let lanes = self
                     .core
@@ -413,7 +430,7 @@ impl Task {
         _ = tokio::time::timeout_at(deadline.max(Instant::now() + STOP_PATIENCE).into(), stopping).await;
         Stopped {
             unfinished: self.unfinished(how),
-            progress: self.core.progress(),
+            progress: self.core.progress(&self.term()),
             snapshot: (how == Finish::HandOver).then(|| self.core.snapshot()),
         }
     }

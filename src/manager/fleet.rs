@@ -8,7 +8,7 @@ use std::{
 
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::Instance;
+use super::{Instance, leadership::Leadership};
 use crate::{
     cluster::{Cluster, Identity},
     config::{Config, ServiceAccount, WatcherSpec},
@@ -27,6 +27,7 @@ pub(crate) struct Environments {
     masker: Masker,
     start_jitter: Duration,
     by_account: HashMap<ServiceAccount, Sources>,
+    pub(super) leadership: Leadership,
 }
 
 impl Environments {
@@ -44,15 +45,22 @@ impl Environments {
             stop,
             ..Environment::default()
         };
-        Self { base, masker, start_jitter: config.start_jitter, by_account: HashMap::new() }
+        Self {
+            base,
+            masker,
+            start_jitter: config.start_jitter,
+            by_account: HashMap::new(),
+            leadership: Leadership::default(),
+        }
     }
 
     pub fn shared(&self, sections: &Sections) -> Environment {
-        Environment { sections: sections.clone(), ..self.base.clone() }
+        Environment { sections: sections.clone(), ownership: self.leadership.ownership(None), ..self.base.clone() }
     }
 
     pub fn of(&mut self, watcher: &WatcherSpec, sections: &Sections) -> anyhow::Result<Environment> {
-        let mut environment = self.shared(sections);
+        let mut environment =
+            Environment { ownership: self.leadership.ownership(Some(watcher)), ..self.shared(sections) };
         if let Some(account) = &watcher.service_account {
             if !self.by_account.contains_key(account) {
                 let cluster = self.base.cluster()?.as_service_account(&account.namespace, &account.name)?;

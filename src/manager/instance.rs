@@ -8,11 +8,12 @@ use std::{
 
 use parking_lot::RwLock;
 use serde_json::Value;
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, watch};
 
 use crate::{
     config::Config,
     engine::{Handle, Tapped, WatcherStatus},
+    lease::Standing,
 };
 
 /// Deliveries that a slow `tail` may fall behind by before it misses some.
@@ -25,6 +26,7 @@ const STATUS_PATIENCE: Duration = Duration::from_millis(800);
 pub(crate) struct Instance {
     view: Arc<RwLock<View>>,
     tap: broadcast::Sender<Arc<Tapped>>,
+    leases: Arc<[watch::Receiver<Standing>]>,
 }
 
 #[derive(Clone)]
@@ -40,7 +42,7 @@ pub(crate) struct View {
 }
 
 impl Instance {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, leases: Vec<watch::Receiver<Standing>>) -> Self {
         let view = View {
             watchers: None,
             config: config.source.clone(),
@@ -48,7 +50,7 @@ impl Instance {
             stopping: false,
             started: Instant::now(),
         };
-        Self { view: Arc::new(RwLock::new(view)), tap: broadcast::Sender::new(TAP_CAPACITY) }
+        Self { view: Arc::new(RwLock::new(view)), tap: broadcast::Sender::new(TAP_CAPACITY), leases: leases.into() }
     }
 
     pub fn view(&self) -> View {
@@ -66,6 +68,11 @@ impl Instance {
             .iter_mut()
             .for_each(|status| status.abandoned.retain(|(_, finalizer)| !held.contains(finalizer.as_str())));
         statuses
+    }
+
+    /// The Leases that this replica competes for. Empty without leader election.
+    pub fn leases(&self) -> Vec<Standing> {
+        self.leases.iter().map(|standing| standing.borrow().clone()).collect()
     }
 
     pub fn tap(&self) -> broadcast::Sender<Arc<Tapped>> {

@@ -3,6 +3,7 @@
 mod controllers;
 mod fleet;
 mod instance;
+mod leadership;
 mod reload;
 mod services;
 
@@ -16,11 +17,16 @@ use anyhow::{anyhow, bail};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::{controllers::Controllers, fleet::Environments, instance::Instance};
-use self::{fleet::Fleet, reload::Reloads, services::Services};
+use self::{
+    fleet::Fleet,
+    leadership::{Campaign, Leadership},
+    reload::Reloads,
+    services::Services,
+};
 use crate::{
     backoff::Backoff,
     cluster::{Cluster, Identity},
-    config::Config,
+    config::{Config, WatcherSpec},
     engine::{Finish, Stopped, Wiring},
     object::Masker,
     settings::Registry,
@@ -49,9 +55,10 @@ impl Manager {
         // Handlers stop us through the child, so the parent tells a signal from their request.
         let signalled = self.stop.clone();
         self.stop = signalled.child_token();
-        let selected = self.controllers.select(&self.config.watchers)?;
+        let selected = self.select(&self.config)?;
+        let leadership = Leadership::new(&self.config)?;
         let mut reloads = Reloads::new(&self.path)?;
-        let instance = Instance::new(&self.config);
+        let instance = Instance::new(&self.config, leadership.standings());
         let _observers = observe(&instance).await?;
         let wait = wait_for_server(&self.cluster, &self.config, self.once);
         let Some(identity) = self.stop.run_until_cancelled(wait).await.transpose()? else { return Ok(()) };
@@ -61,19 +68,27 @@ impl Manager {
             None => None,
         };
         let masker = store.as_ref().map_or_else(Masker::random, |store| Masker::new(&store.digest_key));
-        let environments = Environments::new(&self.config, self.cluster.clone(), &identity, masker, self.stop.clone());
+        let mut environments =
+            Environments::new(&self.config, self.cluster.clone(), &identity, masker, self.stop.clone());
+        environments.leadership = leadership.clone();
         let wiring = Wiring { store: store.clone(), tap: Some(instance.tap()), on_error: None };
         let mut fleet = Fleet::new(environments, wiring, instance.clone());
         let built = fleet.build(&selected, &self.config.sections)?;
         fleet.apply(&self.config, &selected, built).await?;
+        // An init container that only writes files has no use for the Lease.
+        let campaign = match self.once.is_none() || selected.iter().any(|watcher| watcher.needs_lease()) {
+            true => leadership.campaign(&self.cluster, &instance, store.as_ref(), &self.stop),
+            false => Campaign::default(),
+        };
 
         let result = match self.once {
-            Some(deadline) => self.run_once(&mut fleet, deadline, &signalled).await,
+            Some(deadline) => self.run_once(&mut fleet, campaign, deadline, &signalled).await,
             None => {
                 let result = self.serve(&mut fleet, &mut reloads, &instance).await;
                 tracing::info!("stopping");
                 instance.set_stopping();
                 let stopped = fleet.finish(Finish::Drain, Instant::now() + self.config.shutdown_grace).await;
+                campaign.end(&stopped).await;
                 match unfinished(&stopped) {
                     Some(events) if store.is_some() => tracing::info!("kept for the next start: {events}"),
                     Some(events) if !signalled.is_cancelled() => tracing::info!("not delivered: {events}"),
@@ -91,20 +106,26 @@ impl Manager {
         result
     }
 
+    fn select(&self, config: &Config) -> anyhow::Result<Vec<Arc<WatcherSpec>>> {
+        Ok(leadership::without_migrated(self.controllers.select(&config.watchers)?, config))
+    }
+
     async fn run_once(
         &self,
         fleet: &mut Fleet,
+        campaign: Campaign,
         deadline: Instant,
         signalled: &CancellationToken,
     ) -> anyhow::Result<()> {
         let stopped = match self.stop.run_until_cancelled(fleet.finish(Finish::Once, deadline)).await {
             Some(stopped) => stopped,
             None => {
-                fleet.finish(Finish::Drain, Instant::now() + self.config.shutdown_grace).await;
+                campaign.end(&fleet.finish(Finish::Drain, Instant::now() + self.config.shutdown_grace).await).await;
                 anyhow::ensure!(!signalled.is_cancelled(), "stopped before everything was delivered");
                 return Ok(());
             }
         };
+        campaign.end(&stopped).await;
         let is_handlers_wish = self.stop.is_cancelled() && !signalled.is_cancelled();
         unfinished(&stopped)
             .filter(|_| !is_handlers_wish)
@@ -145,7 +166,7 @@ impl Manager {
                 None => sections_changed = true,
             }
         }
-        let selected = self.controllers.select(&config.watchers)?;
+        let selected = self.select(&config)?;
         let changed: Vec<_> =
             selected.iter().filter(|spec| sections_changed || !fleet.runs(spec)).map(Arc::clone).collect();
         let built = fleet.build(&changed, &config.sections)?;

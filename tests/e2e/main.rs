@@ -9,6 +9,7 @@ mod library;
 #[cfg(feature = "nats")]
 mod nats;
 mod reconcile;
+mod ha;
 mod rest;
 mod sinks;
 mod state;

@@ -8,13 +8,13 @@ mod storage;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
 
 pub(crate) use self::observe::Question;
-use self::{resync::Resync, storage::Storage};
+use self::{replica::Replica, resync::Resync, storage::Storage};
 use crate::{
     config::WatcherSpec,
     dispatch::{Call, Complaints, Lane, Visit},
@@ -50,12 +50,7 @@ pub(crate) struct Core {
     questions: (VecDeque<Question>, Vec<Question>),
     resync: Option<Resync>,
     storage: Storage,
-    /// Another replica leads, so only `every_replica` handlers run.
-    standby: bool,
-    /// [`Term::notes`](crate::ownership::Term::notes), as last seen.
-    notes: u64,
-    /// The leader's marks that cover all that happened before our own first list.
-    warm: HashSet<String>,
+    replica: Replica,
 }
 
 struct PartState {
@@ -63,9 +58,18 @@ struct PartState {
     seen: Seen,
     /// Everything up to this resourceVersion has been observed.
     position: u64,
-    /// The resourceVersion of the first complete list, and `notes` at that time.
-    first_list: Option<(u64, u64)>,
+    /// The resourceVersion of the newest change or listed object.
+    head: u64,
+    /// The last complete list.
+    list: Option<List>,
     healthy: bool,
+}
+
+#[derive(Clone, Copy)]
+struct List {
+    version: u64,
+    /// [`Ledger::world`] after it.
+    world: u64,
 }
 
 impl Core {
@@ -75,11 +79,11 @@ impl Core {
 
     /// Whether the lane's handler runs on this replica.
     pub fn is_active(&self, lane: usize) -> bool {
-        !self.standby || self.lanes[lane].spec.profile.every_replica
+        !self.replica.standby || self.lanes[lane].spec.profile.every_replica
     }
 
     pub fn active_lanes(&self) -> impl Iterator<Item = &Lane> {
-        self.lanes.iter().filter(|lane| !self.standby || lane.spec.profile.every_replica)
+        self.lanes.iter().filter(|lane| !self.replica.standby || lane.spec.profile.every_replica)
     }
 
     /// Whether the first sync is complete for this lane.
@@ -110,6 +114,7 @@ impl Core {
             .iter()
             .filter_map(|lane| lane.next_wake(now))
             .chain(self.resync.as_ref().map(Resync::next_wake))
+            .chain(self.replica.next_wake())
             .min()
     }
 

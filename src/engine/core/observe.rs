@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Instant};
 
-use super::{Core, PartState};
+use super::{Core, List, PartState};
 use crate::{
     dispatch::Offer,
     event::{Cause, EventType},
@@ -37,7 +37,7 @@ impl Core {
             _ => Seen::Relist,
         };
         let mut known = self.parts.take().unwrap_or_default();
-        let fresh = || PartState { seen, position: 0, first_list: None, healthy: false };
+        let fresh = || PartState { seen, position: 0, head: 0, list: None, healthy: false };
         self.parts = Some(wanted.iter().map(|part| (part.clone(), known.remove(part).unwrap_or_else(fresh))).collect());
 
         if !wanted.contains(&None) {
@@ -64,22 +64,27 @@ impl Core {
         match report {
             Report::ListStarted => self.ledger.begin_list(part.as_deref()),
             Report::Listed(objects) => {
+                state.head = objects.iter().map(|object| object.stamp().version).fold(state.head, u64::max);
                 for object in objects {
                     let span = Span { after, at: object.stamp().version };
                     self.observe(object, seen, span, now);
                 }
             }
             Report::ListDone(version) => {
-                self.relists += u64::from(state.first_list.is_some());
-                state.first_list.get_or_insert((version, self.notes));
-                (state.position, state.seen) = (version, Seen::Relist);
+                self.relists += u64::from(state.list.is_some());
+                (state.position, state.head, state.seen) = (version, state.head.min(version), Seen::Relist);
                 for key in self.ledger.unlisted(part.as_deref()) {
                     self.vanish(&key, None, Span { after, at: version }, now);
+                }
+                if let Some(state) = self.parts.as_mut().and_then(|parts| parts.get_mut(part)) {
+                    state.list = Some(List { version, world: self.ledger.world(part.as_deref()) });
                 }
                 self.note_listed();
             }
             Report::Changed(changes) => {
-                state.position = changes.last().map_or(after, |change| change.object.stamp().version);
+                if let Some(last) = changes.last().map(|change| change.object.stamp().version) {
+                    (state.position, state.head) = (last, last);
+                }
                 for change in changes {
                     let span = Span { after, at: change.object.stamp().version };
                     after = span.at;
@@ -96,7 +101,7 @@ impl Core {
     }
 
     fn note_listed(&mut self) {
-        self.listed |= self.parts.as_ref().is_some_and(|parts| parts.values().all(|part| part.first_list.is_some()));
+        self.listed |= self.parts.as_ref().is_some_and(|parts| parts.values().all(|part| part.list.is_some()));
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
@@ -113,7 +118,7 @@ impl Core {
 
     fn observe(&mut self, object: Object, seen: Seen, span: Span, now: Instant) {
         if !self.owns(object.key()) {
-            return;
+            return self.disown(&object, span, now);
         }
         let ledger = &self.ledger;
         let is_known =
@@ -131,6 +136,15 @@ impl Core {
         if let Some(object) = stray {
             // One that a watch shows is the echo of a release that is already under way.
             self.release(object, !seen.is_live(), span, now);
+        }
+    }
+
+    /// An object that has moved to another shard is forgotten, which is no event. One that it replaced was deleted.
+    fn disown(&mut self, object: &Object, span: Span, now: Instant) {
+        match self.ledger.entry(object.key()).map(|entry| entry.object.stamp().uid == object.stamp().uid) {
+            Some(true) => _ = self.ledger.settle(object.key(), true, span),
+            Some(false) => self.settle(object.key(), false, span, now),
+            None => {}
         }
     }
 
@@ -204,6 +218,7 @@ impl Core {
         if let Some(kind) = difference.kind {
             self.changes_seen[kind as usize] += 1;
         }
+        self.replica.salted |= difference.marks.salt != 0;
         let mut offer = Offer::new(difference, &self.ledger, &self.spec.changes);
         for lane in &mut self.lanes {
             lane.offer(&mut offer, &mut self.complaints, now);

@@ -3,7 +3,7 @@
 //! An event is stored before it is first sent, and removed after it is accepted. So whatever a handler may have seen
 //! is on record, and a restart can only repeat the last events under their own ids.
 
-use std::{collections::HashSet, sync::Arc, time::Instant};
+use std::{sync::Arc, time::Instant};
 
 use super::Core;
 use crate::{
@@ -40,16 +40,12 @@ impl Core {
         let tags: Vec<_> = spec.handlers.iter().map(|handler| handler_tag(&handler.name)).collect();
         let mut ledger = Ledger::new(Packer::new(header.dictionary), stored);
         for (key, row) in objects {
-            let owned = shard.is_none_or(|shard| shard.owns(&key));
-            if !owned || row.announced.iter().any(|tag| !tags.contains(tag)) {
+            if row.announced.iter().any(|tag| !tags.contains(tag)) {
                 ledger.touch(&key);
             }
-            // An object that has moved to another shard is forgotten, which is no event.
-            if owned {
-                let unheard = tags.iter().enumerate().filter(|(_, tag)| !row.announced.contains(tag));
-                let unannounced = unheard.fold(0, |mask, (lane, _)| mask | 1 << lane);
-                ledger.restore(key, row.object, Marks { salt: row.salt, unannounced, ..Marks::default() });
-            }
+            let unheard = tags.iter().enumerate().filter(|(_, tag)| !row.announced.contains(tag));
+            let unannounced = unheard.fold(0, |mask, (lane, _)| mask | 1 << lane);
+            ledger.restore(key, row.object, Marks { salt: row.salt, unannounced, ..Marks::default() });
         }
         let lanes = spec.handlers.iter().enumerate().map(|(index, handler)| {
             let backlog = backlogs.remove(&handler.name).unwrap_or_default();
@@ -58,6 +54,7 @@ impl Core {
                 lane.expect_commit(1);
             }
             lane.forget_stale_states(now);
+            lane.forget_moved(|key| shard.is_some_and(|shard| !shard.owns(key)), now);
             lane
         });
         let mut core = Self {
@@ -75,9 +72,7 @@ impl Core {
             questions: Default::default(),
             resync: None,
             storage: Storage { next: 1, is_behind: false, header: None, tags },
-            standby: false,
-            notes: 0,
-            warm: HashSet::new(),
+            replica: Default::default(),
             spec,
         };
         if header.resource != core.spec.selection.resource.to_string() {

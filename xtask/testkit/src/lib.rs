@@ -34,7 +34,7 @@ mod scratch;
 mod servers;
 mod wait;
 
-pub use cluster::{Api, ControlPlane, Crd, Credential, Endpoint, Resource, Snapshot};
+pub use cluster::{Api, ControlPlane, Crd, Credential, Endpoint, Resource, Snapshot, marks};
 pub use json::parse_json;
 pub use net::{Authority, Fault, Gate, Identity, Port, Proxy, Receiver, Reply, Request, Rule, free_port, http_client};
 pub use nix::sys::signal::Signal;

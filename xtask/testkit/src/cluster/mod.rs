@@ -5,6 +5,7 @@ mod control_plane;
 mod crd;
 mod endpoint;
 mod etcd;
+mod lease;
 mod rbac;
 mod resource;
 
@@ -13,4 +14,5 @@ pub use control_plane::ControlPlane;
 pub use crd::Crd;
 pub use endpoint::{Credential, Endpoint};
 pub use etcd::Snapshot;
+pub use lease::marks;
 pub use resource::Resource;
