@@ -54,6 +54,8 @@ pub(crate) struct Elector {
     lease: Option<Lease>,
     /// Outlasts a deleted Lease, whose holder acts until it notices.
     sighting: Option<Sighting>,
+    /// Since when reads have been failing.
+    cut_off: Option<Instant>,
 }
 
 impl Elector {
@@ -62,7 +64,7 @@ impl Elector {
         // A renewal that hangs must leave time for another.
         let leases = Leases::new(cluster.clone(), namespace, election.renew_deadline.0 / 2);
         let siblings = Siblings::new(&election.name, seat.shards);
-        Self { seat, election: election.clone(), leases, siblings, lease: None, sighting: None }
+        Self { seat, election: election.clone(), leases, siblings, lease: None, sighting: None, cut_off: None }
     }
 
     /// Never ends. After `stopping` it keeps the Lease, but does not take it.
@@ -93,10 +95,10 @@ impl Elector {
 
     /// Returns when the write that took the Lease was sent.
     async fn campaign(&mut self) -> Instant {
-        let (mut bell, mut was_cut_off) = (Bell::default(), false);
+        let mut bell = Bell::default();
         loop {
-            let attempt = self.try_acquire(was_cut_off).await;
-            was_cut_off = attempt.is_err();
+            let attempt = self.try_acquire().await;
+            let has_failed = attempt.is_err();
             match attempt {
                 Ok(Some(acquired)) => return acquired,
                 Ok(None) => {}
@@ -110,21 +112,15 @@ impl Elector {
             let expiry = self.sighting.as_ref().and_then(|sighting| sighting.expiry).filter(|expiry| *expiry > now);
             tokio::select! {
                 () = sleep_until(poll.min(expiry.unwrap_or(poll)).into()) => {}
-                () = bell.ring(&self.leases, self.lease.as_ref()), if !was_cut_off => {}
+                () = bell.ring(&self.leases, self.lease.as_ref()), if !has_failed => {}
                 Some(Ok(())) = OptionFuture::from(self.seat.prerequisite.as_mut().map(watch::Receiver::changed)) => {}
             }
         }
     }
 
-    async fn try_acquire(&mut self, was_cut_off: bool) -> Result<Option<Instant>, ApiError> {
+    async fn try_acquire(&mut self) -> Result<Option<Instant>, ApiError> {
         let asked = Instant::now();
         self.read().await?;
-        if let Some(expiry) =
-            self.sighting.as_mut().and_then(|sighting| sighting.expiry.as_mut()).filter(|_| was_cut_off)
-        {
-            // What kept us from the server may have kept the leader from it too, and it knows best what is owed.
-            *expiry = (*expiry).max(Instant::now() + 3 * self.election.retry_period.0);
-        }
         let is_free = self.is_ours() || self.sighting.as_ref().is_none_or(|sighting| sighting.is_free(asked));
         if self.has_rival().await? || !is_free || !self.has_prerequisite() {
             return Ok(None);
@@ -216,7 +212,11 @@ impl Elector {
     }
 
     async fn read(&mut self) -> Result<(), ApiError> {
-        let lease = self.leases.get(&self.seat.lease).await?;
+        let asked = Instant::now();
+        let lease = self.leases.get(&self.seat.lease).await.inspect_err(|_| _ = self.cut_off.get_or_insert(asked))?;
+        if let Some((sighting, since)) = self.sighting.as_mut().zip(self.cut_off.take()) {
+            sighting.excuse(since.elapsed(), Instant::now() + self.election.renew_deadline.0);
+        }
         self.observe(lease);
         Ok(())
     }

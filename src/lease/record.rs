@@ -29,6 +29,12 @@ impl Sighting {
         holder(&self.spec)
     }
 
+    /// Puts the expiry off by an `outage` of ours, but not beyond `limit`. What kept us from the server may have kept
+    /// the holder from it too, and it alone knows all that it owes.
+    pub fn excuse(&mut self, outage: Duration, limit: Instant) {
+        self.expiry = self.expiry.map(|expiry| expiry.max(limit.min(expiry + outage)));
+    }
+
     /// `asked` is when the read began: an answer that was slow to come may hide a renewal.
     pub fn is_free(&self, asked: Instant) -> bool {
         self.expiry.is_none_or(|expiry| asked >= expiry)
@@ -89,6 +95,10 @@ mod tests {
         claim(&mut spec, "rival", 10 * SECOND, at(-3600));
         let renewed = Sighting::of(&spec, Some(unchanged), SECOND, start + 9 * SECOND);
         assert!(!renewed.is_free(start + 18 * SECOND));
+
+        let mut excused = renewed.clone();
+        excused.excuse(60 * SECOND, start + 70 * SECOND);
+        assert_eq!(excused.expiry, Some(start + 70 * SECOND));
 
         release(&mut spec, at(0));
         assert!(Sighting::of(&spec, Some(renewed), SECOND, start).is_free(start));

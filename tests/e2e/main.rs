@@ -5,11 +5,11 @@ mod cloud;
 mod dispatch;
 mod faults;
 mod files;
+mod ha;
 mod library;
 #[cfg(feature = "nats")]
 mod nats;
 mod reconcile;
-mod ha;
 mod rest;
 mod sinks;
 mod state;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod chaos;
 mod demo;
 mod test;
 
@@ -16,12 +17,15 @@ enum Task {
     Demo(demo::Options),
     /// Measure the release binary beside its peers
     Bench(bench::Options),
+    /// Check that no event is lost under constant changes and faults
+    Chaos(chaos::Options),
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test(options) => options.run(),
+        Task::Chaos(options) => options.run().await,
         Task::Demo(options) => options.run().await,
         Task::Bench(options) => options.run().await,
     }

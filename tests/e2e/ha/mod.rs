@@ -1,5 +1,6 @@
 //! More than one process: elections, takeovers and shards.
 
+mod chaos;
 mod election;
 mod sharding;
 mod takeover;

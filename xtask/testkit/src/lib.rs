@@ -25,6 +25,7 @@
 //! ```
 
 mod background;
+pub mod chaos;
 mod cluster;
 pub mod install;
 mod json;

@@ -1,0 +1,162 @@
+//! The crwatcher processes, each behind a proxy of its own.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::Plan;
+use super::world::{ALL, PICKED};
+use crate::{ControlPlane, Crwatcher, Process, Proxy, Request, Resource, eventually, marks};
+
+pub(super) const LEASE_DURATION: Duration = Duration::from_secs(2);
+
+pub(super) struct Fleet {
+    /// By ordinal.
+    pub members: Vec<Member>,
+    leases: Resource,
+    shards: usize,
+    runs: usize,
+    /// Of the processes that have ended.
+    logs: String,
+}
+
+pub(super) struct Member {
+    pub proxy: Proxy,
+    /// When its connections were last broken, or it was started.
+    pub disturbed: Instant,
+    app: Crwatcher,
+    /// With the number of its run.
+    process: Option<(Process, usize)>,
+}
+
+impl Fleet {
+    pub async fn start(cluster: &ControlPlane, plan: &Plan, maps: &Resource, url: &str) -> Self {
+        let (namespace, count) = (maps.namespace.as_deref().expect("a namespace"), plan.shards * plan.replicas);
+        let mut members = Vec::new();
+        for ordinal in 0..count {
+            let proxy = Proxy::start(cluster).await;
+            let app = Crwatcher::new(&plan.binary).kubeconfig(proxy.kubeconfig()).config(config(plan, namespace, url));
+            let app = if plan.state || plan.replicas == 1 { app.with_state() } else { app };
+            let app = app.env("HOSTNAME", format!("chaos-{ordinal}"));
+            members.push(Member { proxy, disturbed: Instant::now(), app, process: None });
+        }
+        let (leases, shards) = (cluster.leases(namespace), plan.shards);
+        let mut fleet = Self { members, leases, shards, runs: 0, logs: String::new() };
+        for ordinal in 0..count {
+            fleet.launch(ordinal);
+        }
+        for (process, _) in fleet.members.iter().flat_map(|member| &member.process) {
+            process.wait_logs("first sync complete", 2).await;
+        }
+        fleet
+    }
+
+    /// Ends a replica, with `kill -9` unless `cleanly`, and starts it again.
+    pub async fn restart(&mut self, ordinal: usize, cleanly: bool) {
+        self.end(ordinal, cleanly).await;
+        if self.has_standbys() {
+            // A replica that has only just started promises no more than a replay.
+            let is_relieved = async || self.leader_beside(ordinal).await.is_some_and(|leader| leader != ordinal);
+            eventually("a takeover", is_relieved).await;
+        }
+        self.launch(ordinal);
+    }
+
+    /// Ends all, and returns their logs.
+    pub async fn stop(mut self) -> String {
+        for ordinal in 0..self.members.len() {
+            self.end(ordinal, true).await;
+        }
+        self.logs
+    }
+
+    pub fn has_standbys(&self) -> bool {
+        self.members.len() > self.shards
+    }
+
+    /// The ordinal that holds the Lease of this one's shard.
+    pub async fn leader_beside(&self, ordinal: usize) -> Option<usize> {
+        let lease = self.leases.try_get(&self.lease_of(ordinal)).await?;
+        lease["spec"]["holderIdentity"].as_str()?.strip_prefix("chaos-")?.split('_').next()?.parse().ok()
+    }
+
+    /// Waits until all replicas of this one's shard have been watching since the leader's last progress mark, which
+    /// is when a takeover is promised to lose nothing.
+    pub async fn warm_up(&self, ordinal: usize) {
+        let is_warm = async || {
+            let replicas = self.members.iter().skip(ordinal % self.shards).step_by(self.shards);
+            let since = replicas.map(Member::watching_since).collect::<Option<Vec<_>>>()?.into_iter().max();
+            let marks = marks(&self.leases.try_get(&self.lease_of(ordinal)).await?);
+            let is_past = marks.iter().all(|mark| mark["version"].as_u64() >= since && mark["except"].is_null());
+            (marks.len() == 2 && is_past).then_some(())
+        };
+        if self.has_standbys() {
+            eventually("the standbys to be warm", is_warm).await;
+        }
+    }
+
+    fn lease_of(&self, ordinal: usize) -> String {
+        match ordinal % self.shards {
+            0 => "crwatcher".into(),
+            shard => format!("crwatcher-shard-{shard}"),
+        }
+    }
+
+    fn launch(&mut self, ordinal: usize) {
+        self.runs += 1;
+        let member = &mut self.members[ordinal];
+        member.disturbed = Instant::now();
+        let app = member.app.clone().env("SENDER", format!("{}/{}", ordinal % self.shards, self.runs));
+        member.process = Some((app.run(), self.runs));
+    }
+
+    async fn end(&mut self, ordinal: usize, cleanly: bool) {
+        let (process, run) = self.members[ordinal].process.take().expect("a running replica");
+        process.assert_running();
+        if cleanly {
+            // Until its signal handlers are in place, SIGTERM is a kill.
+            process.wait_until("a first line in the log", || !process.log().is_empty()).await;
+            assert_eq!(process.terminate().await, 0, "a clean stop");
+        } else {
+            process.kill().await;
+        }
+        let log = process.log();
+        assert!(!log.contains("panicked"), "crwatcher panicked");
+        self.logs += &format!("\n--- run {run}, as chaos-{ordinal}\n{log}");
+    }
+}
+
+impl Member {
+    /// The resourceVersion from which both of its watches have been unbroken, if they are open and it knows its Lease.
+    fn watching_since(&self) -> Option<u64> {
+        let requests = self.proxy.matching(|request| request.at > self.disturbed);
+        let is_read = |request: &&Request| request.plural() == Some("leases") && request.status == Some(200);
+        let since = |is_picked: bool| {
+            let is_ours = |request: &&Request| {
+                request.plural() == Some("configmaps")
+                    && request.param("labelSelector").is_some() == is_picked
+                    && (request.is_watch() || request.param("limit").is_some_and(|limit| limit != "1"))
+            };
+            // A watch of one second is followed by a list.
+            let is_lasting = |watch: &&Request| watch.param("timeoutSeconds").is_some_and(|seconds| seconds != "1");
+            let watch = requests.iter().rfind(is_ours).filter(|last| last.status == Some(200)).filter(is_lasting)?;
+            watch.param("resourceVersion")?.parse::<u64>().ok()
+        };
+        Some(since(false)?.max(since(true)?)).filter(|_| requests.iter().filter(is_read).count() >= 3)
+    }
+}
+
+fn config(plan: &Plan, namespace: &str, url: &str) -> String {
+    let handlers = json!([{"type": "webhook", "url": format!("{url}/${{env.SENDER}}"), "retry": {"max": "500ms"}}]);
+    let watcher = |name| json!({"name": name, "plural": "configmaps", "namespace": namespace, "handlers": handlers});
+    let mut config = json!({"shutdownGrace": "1s", "watchers": [watcher(ALL), watcher(PICKED)]});
+    config["watchers"][1]["filter"] = json!({"labels": format!("{PICKED}=yes")});
+    if plan.shards * plan.replicas > 1 {
+        let duration = format!("{}s", LEASE_DURATION.as_secs());
+        config["leaderElection"] = json!({"namespace": namespace, "leaseDuration": duration, "renewDeadline": "1500ms", "retryPeriod": "200ms"});
+    }
+    if plan.shards > 1 {
+        config["sharding"] = json!({"count": plan.shards});
+    }
+    config.to_string()
+}
