@@ -2,6 +2,7 @@
 
 #[cfg(feature = "aws")]
 mod cloud;
+mod deploy;
 mod dispatch;
 mod faults;
 mod files;

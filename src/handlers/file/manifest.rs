@@ -20,8 +20,7 @@ use crate::Key;
 
 pub(super) const NAME: &str = ".crwatcher-manifest";
 const VERSION: u32 = 1;
-/// The group is for a later run as another user of the pod.
-const MODE: u32 = 0o660;
+const MODE: u32 = 0o600;
 /// How many outdated records there may be beyond one for each that counts.
 const SLACK: usize = 1000;
 

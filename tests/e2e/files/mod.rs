@@ -1,6 +1,7 @@
 //! The file handler.
 
 mod crashes;
+mod operating;
 mod ownership;
 mod reload;
 mod writing;
