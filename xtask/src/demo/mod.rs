@@ -1,5 +1,6 @@
 //! `cargo xtask demo`.
 
+mod cloud;
 mod events;
 
 use std::{io::Write as _, path::PathBuf, time::Duration};
@@ -24,6 +25,8 @@ pub struct Options {
 enum Scene {
     /// The shipped watchers.yaml prints adds, updates and deletes
     Events,
+    /// cloud-sync creates, repairs and deletes a bucket in an AWS emulator
+    Cloud,
 }
 
 /// What a scene plays on. Its servers and files go when it is dropped, or when this process ends in any other way.
@@ -40,6 +43,7 @@ impl Options {
         let stage = Stage { cluster: ControlPlane::start().await, binary, exit: self.exit };
         match self.scene {
             Scene::Events => events::play(&stage).await,
+            Scene::Cloud => cloud::play(&stage).await,
         }
     }
 }

@@ -3,6 +3,8 @@
 
 mod sinks;
 
+mod cloud;
+
 use std::{fmt::Display, path::PathBuf};
 
 use futures::{StreamExt as _, future::LocalBoxFuture};
@@ -13,6 +15,7 @@ pub type Scene = (&'static str, usize, fn(Scale) -> LocalBoxFuture<'static, ()>)
 
 #[rustfmt::skip]
 pub const SCENES: &[Scene] = &[
+    ("cloud", 1_000, |scale| Box::pin(cloud::play(scale))),
     ("file", 20_000, |scale| Box::pin(sinks::file(scale))),
     ("nats", 50_000, |scale| Box::pin(sinks::nats(scale))),
     ("exec", 20_000, |scale| Box::pin(sinks::exec(scale))),
