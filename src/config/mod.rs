@@ -109,9 +109,9 @@ impl Config {
         for (index, entry) in entries.into_iter().enumerate() {
             let here = |invalid: Invalid| invalid.under(index).under("watchers");
             let watcher = entry.check(&source["watchers"][index], &sections).map_err(here)?;
-            if !names.insert(watcher.name.clone()) {
-                let cause = format!("duplicate name `{}`; give each watcher its own `name`", watcher.name);
-                return Err(here(Invalid::at("name", cause)));
+            if let Some((at, name)) = watcher.names().enumerate().find(|(_, name)| !names.insert((*name).to_owned())) {
+                let cause = format!("duplicate name `{name}`; give each watcher its own `name`");
+                return Err(here(Invalid::at(if at == 0 { "name" } else { "aliases" }, cause)));
             }
             watchers.push(Arc::new(watcher));
         }

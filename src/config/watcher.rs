@@ -36,6 +36,7 @@ const ALWAYS_KEPT: [&str; 8] = [
 #[derive(Clone, Default)]
 pub(crate) struct WatcherSpec {
     pub name: Arc<str>,
+    pub aliases: Vec<String>,
     pub selection: Selection,
     pub filter: Filter,
     /// Empty: every update counts.
@@ -83,6 +84,9 @@ impl TryFrom<String> for ServiceAccount {
 pub(super) struct WatcherEntry {
     /// Names the watcher in events, state and `--controllers`. The default is `plural.group`.
     name: Option<String>,
+    /// Other names for `--controllers`.
+    #[serde(default)]
+    aliases: Vec<String>,
     /// The API group. Empty or omitted: the core group.
     group: Option<String>,
     /// The API version. Omitted: the server's preferred one.
@@ -123,6 +127,9 @@ impl WatcherEntry {
         let (resource, namespaces) = (self.resource()?, self.namespaces()?);
         let name = self.name.take().unwrap_or_else(|| resource.to_string());
         super::check_name(&name)?;
+        if let Some(alias) = self.aliases.iter().find(|alias| super::check_name(alias).is_err()) {
+            return Err(Invalid::at("aliases", format!("`{alias}` is not fit to be a watcher's name")));
+        }
         let filter = self.filter.take().unwrap_or_default().0;
         let resync = self.resync.map(|resync| resync.0).filter(|resync| !resync.is_zero());
         if resync.is_some_and(|resync| resync < MIN_RESYNC) {
@@ -131,6 +138,7 @@ impl WatcherEntry {
         let (metadata_only, managed_fields) = (self.metadata_only, self.managed_fields);
         let mut spec = WatcherSpec {
             name: name.into(),
+            aliases: self.aliases,
             selection: Selection {
                 resource,
                 namespaces,
@@ -247,6 +255,11 @@ fn check_handler(
 impl WatcherSpec {
     /// The ledger keeps a bit for each.
     pub const MAX_HANDLERS: usize = 32;
+
+    /// Its name and its aliases.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        [&*self.name].into_iter().chain(self.aliases.iter().map(String::as_str))
+    }
 
     pub fn has_whole_objects(&self) -> bool {
         !self.selection.metadata_only && self.keep.is_empty()

@@ -23,14 +23,14 @@ impl Controllers {
                 .map(|item| item.trim())
                 .map(|item| item.strip_prefix('-').map_or((item, true), |name| (name, false)))
         };
-        let names = || watchers.iter().map(|watcher| &*watcher.name);
+        let names = || watchers.iter().flat_map(|watcher| watcher.names());
         if let Some((unknown, _)) = items().find(|item| *item != ("*", true) && names().all(|name| name != item.0)) {
             return Err(FileError(format!(
                 "--controllers: no watcher is named `{unknown}`{}",
                 did_you_mean(unknown, names())
             )));
         }
-        let runs = |watcher: &WatcherSpec| match items().find(|(name, _)| *name == &*watcher.name) {
+        let runs = |watcher: &WatcherSpec| match items().find(|(name, _)| watcher.names().any(|own| own == *name)) {
             Some((_, runs)) => runs,
             None => !watcher.off_by_default && items().any(|(name, _)| name == "*"),
         };
@@ -44,7 +44,8 @@ mod tests {
 
     fn select(list: &str) -> Result<Vec<String>, FileError> {
         let watchers = [("node", false), ("route", false), ("extra", true)].map(|(name, off_by_default)| {
-            Arc::new(WatcherSpec { name: name.into(), off_by_default, ..WatcherSpec::default() })
+            let aliases = vec![format!("old-{name}")];
+            Arc::new(WatcherSpec { name: name.into(), aliases, off_by_default, ..WatcherSpec::default() })
         });
         let selected = Controllers { controllers: list.split(',').map(str::to_owned).collect() }.select(&watchers)?;
         Ok(selected.iter().map(|watcher| watcher.name.to_string()).collect())
@@ -57,6 +58,7 @@ mod tests {
         assert_eq!(select("-route").unwrap(), [] as [&str; 0]);
         assert_eq!(select("route,-route").unwrap(), ["route"]);
         assert_eq!(select("*,extra").unwrap(), ["node", "route", "extra"]);
+        assert_eq!(select("-old-route,route,old-extra").unwrap(), ["extra"]);
         assert!(select("rout").unwrap_err().0.contains("did you mean `route`?"));
     }
 }

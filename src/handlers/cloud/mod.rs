@@ -6,13 +6,17 @@
 
 #[cfg(feature = "aws")]
 mod aws;
+mod balancers;
 pub mod conformance;
+mod controllers;
 mod error;
 mod guard;
+mod instances;
 mod owner;
 mod provider;
 mod resources;
 mod rest;
+mod routes;
 pub mod step;
 mod sync;
 mod throttle;
@@ -21,11 +25,14 @@ mod throttle;
 pub use async_trait::async_trait;
 
 pub use self::{
+    balancers::{Backend, Ingress, LoadBalancers},
     error::{ErrorKind, ProviderError, ProviderResult},
     guard::{Clearance, Guard, GuardConfig},
+    instances::{Address, Instance, Instances, Presence},
     owner::{Origin, Owner},
     provider::{Capabilities, Provider, ProviderConfig, ProviderRef, Providers},
     resources::{Consistency, Listed, Mark, Observed, Phase, Request, Resources, Wanted},
+    routes::{IpNet, Route, Routes},
     sync::{CloudSync, CloudSyncConfig},
 };
 use crate::{Context, Registry};
@@ -33,7 +40,7 @@ use crate::{Context, Registry};
 pub(super) fn register(registry: Registry) -> Registry {
     #[cfg(feature = "aws")]
     let registry = registry.provider::<aws::AwsConfig>("aws");
-    registry
+    controllers::register(registry)
         .section::<Providers>("providers")
         .handler::<CloudSyncConfig>("cloud-sync")
         .provider::<rest::RestConfig>("rest")

@@ -6,9 +6,9 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{ProviderResult, Resources, throttle::Throttle};
+use super::{Instances, LoadBalancers, ProviderError, ProviderResult, Resources, Routes, throttle::Throttle};
 use crate::{
-    Registry,
+    Context, Registry,
     handler::{Section, Sections},
     settings::{Invalid, Plugin, PluginKind, did_you_mean},
 };
@@ -26,6 +26,12 @@ pub trait ProviderConfig: DeserializeOwned + JsonSchema + 'static {
 pub struct Capabilities {
     /// For `cloud-sync`, by `kind`.
     pub resources: BTreeMap<String, Arc<dyn Resources>>,
+    /// For `cloud-node` and `cloud-node-lifecycle`.
+    pub instances: Option<Arc<dyn Instances>>,
+    /// For `cloud-service`.
+    pub load_balancers: Option<Arc<dyn LoadBalancers>>,
+    /// For `cloud-route`.
+    pub routes: Option<Arc<dyn Routes>>,
 }
 
 impl Capabilities {
@@ -33,6 +39,18 @@ impl Capabilities {
     pub fn with_resources(mut self, kind: &str, resources: impl Resources) -> Self {
         self.resources.insert(kind.to_owned(), Arc::new(resources));
         self
+    }
+
+    pub fn with_instances(self, instances: impl Instances) -> Self {
+        Self { instances: Some(Arc::new(instances)), ..self }
+    }
+
+    pub fn with_load_balancers(self, load_balancers: impl LoadBalancers) -> Self {
+        Self { load_balancers: Some(Arc::new(load_balancers)), ..self }
+    }
+
+    pub fn with_routes(self, routes: impl Routes) -> Self {
+        Self { routes: Some(Arc::new(routes)), ..self }
     }
 }
 
@@ -85,6 +103,20 @@ impl Provider {
         call: impl Future<Output = ProviderResult<T>>,
     ) -> ProviderResult<T> {
         self.throttle.call(deadline, call).await
+    }
+
+    /// As [`call_within`](Self::call_within), for a call that changes the cloud. It is refused unless this replica leads.
+    pub async fn change<T>(
+        &self,
+        context: &Context,
+        deadline: Duration,
+        call: impl Future<Output = ProviderResult<T>>,
+    ) -> ProviderResult<T> {
+        // The throttle may have kept us waiting, so this is asked at the last moment.
+        let as_leader = async {
+            if context.is_leader() { call.await } else { Err(ProviderError::refused("this replica is not the leader")) }
+        };
+        self.call_within(deadline, as_leader).await
     }
 
     fn from_plugin(plugin: &Plugin<Built>) -> Result<Self, Invalid> {

@@ -31,6 +31,7 @@ pub(super) struct Api {
     pub url: UrlTemplate,
     pub headers: Headers<Names>,
     pub client: Client,
+    pub timeout: Duration,
     pub errors: Errors,
     pub paging: Option<Paging>,
     pub tasks: Option<Tasks>,
@@ -167,17 +168,21 @@ impl Api {
                 Some(Ok(_)) => return Err(ProviderError::invalid("`forEach` must give a list")),
                 Some(Err(error)) => return Err(unsendable(error)),
             };
+            // An item that the API will not take does not hold up the others.
+            let mut rejected = None;
             for item in items {
                 let variables = variables.nested().with("item", item);
                 if !call.when.as_ref().map_or(Ok(true), |when| when.test(&variables.scope())).map_err(unsendable)? {
                     continue;
                 }
                 match self.write(call, method, &variables).await {
-                    Ok(Reply::NotFound(error)) if method != HttpMethod::Delete => return Err(error),
+                    Ok(Reply::NotFound(error)) if method != HttpMethod::Delete => _ = rejected.get_or_insert(error),
+                    Err(error) if error.kind == ErrorKind::Invalid => _ = rejected.get_or_insert(error),
                     Err(error) if error.kind == ErrorKind::AlreadyExists => return Err(ProviderError::refused(error)),
                     written => drop(written?),
                 }
             }
+            rejected.map_or(Ok(()), Err)?;
         }
         Ok(())
     }
@@ -222,7 +227,7 @@ impl Api {
 
     async fn send(&self, call: &Call, method: HttpMethod, url: Url, given: &Variables<'_>) -> ProviderResult<Reply> {
         let scope = given.scope();
-        let request = Request::new(call.method.unwrap_or(method), url).max_response(MAX_RESPONSE);
+        let request = Request::new(call.method.unwrap_or(method), url).timeout(self.timeout).max_response(MAX_RESPONSE);
         let request = request.confidential(given.hold_a_secret()).header(http::header::ACCEPT, "application/json")?;
         let request = self.headers.apply(&scope, request).and_then(|request| call.headers.apply(&scope, request));
         let mut request = request.map_err(unsent)?;

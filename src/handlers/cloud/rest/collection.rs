@@ -17,7 +17,9 @@ const LISTING_LASTS: Duration = Duration::from_secs(60);
 
 pub(super) struct Collection {
     pub api: Arc<Api>,
-    pub calls: Reads,
+    calls: Reads,
+    id: Expr,
+    name: Expr,
     /// The last listing, and when it began. Callers that arrive during one share the next.
     latest: Mutex<Option<(Instant, ProviderResult<Arc<Listing>>)>>,
 }
@@ -26,8 +28,8 @@ pub(super) struct Reads {
     pub observe: Option<Call>,
     pub get: Option<Call>,
     pub list: Option<Call>,
-    pub id: Expr,
-    pub name: Expr,
+    pub id: Option<Expr>,
+    pub name: Option<Expr>,
 }
 
 #[derive(Clone)]
@@ -63,7 +65,12 @@ impl Collection {
                 "a 404 may come from a wrong URL; add `list` to confirm it, or say in the provider's \
                  `errors.notFound` how the API's own looks",
             )),
-            _ => Ok(Self { api, calls, latest: Mutex::default() }),
+            _ => {
+                let or =
+                    |given: &Option<Expr>, usual: &str| given.clone().unwrap_or(usual.parse().expect("it is valid"));
+                let (id, name) = (or(&calls.id, "resource.id"), or(&calls.name, "resource.name"));
+                Ok(Self { api, calls, id, name, latest: Mutex::default() })
+            }
         }
     }
 
@@ -129,11 +136,15 @@ impl Collection {
         Ok(Listing { entries, may_skip: pages > 1 })
     }
 
-    pub fn entry(&self, resource: Value) -> ProviderResult<Entry> {
+    pub fn id(&self, resource: &Variables<'_>) -> ProviderResult<String> {
+        required_word(&self.id, &resource.scope())
+    }
+
+    fn entry(&self, resource: Value) -> ProviderResult<Entry> {
         let Value::Object(resource) = resource else { return Err(unreadable("expected a resource, as a map")) };
         let variables = Variables::of(&resource);
-        let id = required_word(&self.calls.id, &variables.scope())?;
-        let name = optional_word(Some(&self.calls.name), &variables.scope())?.unwrap_or_default();
+        let id = self.id(&variables)?;
+        let name = optional_word(Some(&self.name), &variables.scope())?.unwrap_or_default();
         Ok(Entry { id, name, resource })
     }
 }

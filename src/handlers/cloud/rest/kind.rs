@@ -15,7 +15,7 @@ use super::{
     call::{Call, Role, Steps, drop_nulls},
     collection::{Collection, Entry, Reads},
     tags,
-    variables::{Expr, ValueTemplate, Variables, default_id, default_name, holds, optional_word, unreadable},
+    variables::{Expr, ValueTemplate, Variables, holds, optional_word, unreadable},
 };
 use crate::{
     handlers::cloud::{
@@ -43,13 +43,9 @@ pub(super) struct KindConfig {
     update: Steps,
     delete: Steps,
     /// The default is `resource.id`.
-    #[serde(default = "default_id")]
-    #[schemars(!default, with = "Option<Expr>")]
-    id: Expr,
+    id: Option<Expr>,
     /// The default is `resource.name`.
-    #[serde(default = "default_name")]
-    #[schemars(!default, with = "Option<Expr>")]
-    name: Expr,
+    name: Option<Expr>,
     /// Where the owner mark is: a map of tags, text, or a list of text.
     mark: Expr,
     /// The resource's settings, shaped as `desired` is. The default is `resource` itself.
@@ -86,7 +82,7 @@ impl Kind {
             return Err(Invalid::at("sets", format!("`state` has no `{key}`")));
         }
         let (observe, get, list) = (config.observe.take(), config.get.take(), config.list.take());
-        let reads = Reads { observe, get, list, id: config.id.clone(), name: config.name.clone() };
+        let reads = Reads { observe, get, list, id: config.id.take(), name: config.name.take() };
         Ok(Self { collection: Collection::new(api, reads)?, config })
     }
 
@@ -210,7 +206,7 @@ impl Resources for Kind {
     async fn create(&self, request: &Request<'_>) -> ProviderResult<Option<String>> {
         let variables = self.variables(request, &Value::Null).with("idempotencyKey", request.idempotency_key);
         let made = self.collection.api.create(&self.config.create, &variables).await?;
-        made.map_or(Ok(None), |made| optional_word(Some(&self.config.id), &Variables::of(&made).scope()))
+        made.map_or(Ok(None), |made| self.collection.id(&Variables::of(&made)).map(Some))
     }
 
     async fn update(&self, request: &Request<'_>, observed: &Observed) -> ProviderResult<()> {

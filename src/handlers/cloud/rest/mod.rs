@@ -1,10 +1,13 @@
 //! The `rest` provider: a JSON API, described in watchers.yaml.
 
 mod api;
+mod balancers;
 mod call;
 mod collection;
+mod instances;
 mod kind;
 mod paging;
+mod routes;
 mod tags;
 mod variables;
 
@@ -15,13 +18,16 @@ use serde::Deserialize;
 
 use self::{
     api::{Api, Errors, Tasks},
+    balancers::{BalancersConfig, RestBalancers},
+    instances::{InstancesConfig, RestInstances},
     kind::{Kind, KindConfig},
     paging::Paging,
+    routes::{RestRoutes, RoutesConfig},
     variables::Names,
 };
-use super::{Capabilities, ProviderConfig};
+use super::{Capabilities, Provider, ProviderConfig};
 use crate::{
-    settings::Invalid,
+    settings::{HumanDuration, Invalid},
     transport::http::{Auth, Client, ClientTls, Headers, UrlTemplate},
 };
 
@@ -37,6 +43,8 @@ pub(super) struct RestConfig {
     headers: Headers<Names>,
     #[serde(default)]
     tls: ClientTls,
+    /// The deadline for one request; 30s by default, and at most.
+    timeout: Option<HumanDuration>,
     /// Conditions that replace the usual meanings of HTTP statuses.
     #[serde(default)]
     errors: Errors,
@@ -47,18 +55,36 @@ pub(super) struct RestConfig {
     /// The kinds of resource, by name.
     #[serde(default)]
     resources: BTreeMap<String, KindConfig>,
+    instances: Option<InstancesConfig>,
+    load_balancers: Option<BalancersConfig>,
+    routes: Option<RoutesConfig>,
 }
 
 impl ProviderConfig for RestConfig {
     fn build(self) -> Result<Capabilities, Invalid> {
         let Self { url, headers, errors, paging, tasks, .. } = self;
         tasks.as_ref().map_or(Ok(()), Tasks::check).map_err(|invalid| invalid.under("tasks"))?;
+        let timeout = self.timeout.map_or(Provider::DEADLINE, |timeout| timeout.0);
+        if timeout.is_zero() || timeout > Provider::DEADLINE {
+            return Err(Invalid::at("timeout", "it must be above 0, and at most 30s"));
+        }
         let client = Client::new(&self.tls, self.auth.as_ref());
-        let api = Arc::new(Api { url, headers, client, errors, paging, tasks });
+        let api = Arc::new(Api { url, headers, client, timeout, errors, paging, tasks });
         let mut capabilities = Capabilities::default();
         for (name, config) in self.resources {
             let kind = Kind::new(api.clone(), config).map_err(|invalid| invalid.under(&name).under("resources"))?;
             capabilities = capabilities.with_resources(&name, kind);
+        }
+        if let Some(config) = self.instances {
+            let instances = RestInstances::new(api.clone(), config).map_err(|invalid| invalid.under("instances"))?;
+            capabilities = capabilities.with_instances(instances);
+        }
+        if let Some(config) = self.load_balancers {
+            let balancers = RestBalancers::new(&capabilities.resources, config);
+            capabilities = capabilities.with_load_balancers(balancers.map_err(|it| it.under("loadBalancers"))?);
+        }
+        if let Some(config) = self.routes {
+            capabilities = capabilities.with_routes(RestRoutes::new(api, config).map_err(|it| it.under("routes"))?);
         }
         Ok(capabilities)
     }

@@ -1,6 +1,6 @@
 //! What the expressions of a `rest` provider can read.
 
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
@@ -107,10 +107,13 @@ pub(super) fn holds(condition: Option<&Expr>, scope: &Scope<'_>) -> ProviderResu
     condition.map(|condition| condition.test(scope)).transpose().map_err(unreadable)
 }
 
-pub(super) fn default_id() -> Expr {
-    "resource.id".parse().expect("it is an expression")
-}
-
-pub(super) fn default_name() -> Expr {
-    "resource.name".parse().expect("it is an expression")
+/// What a template makes of an answer, as `T`; its default if there is no template or it gives null.
+pub(super) fn shaped<T: DeserializeOwned + Default>(
+    template: Option<&ValueTemplate>,
+    scope: &Scope<'_>,
+    expected: &str,
+) -> ProviderResult<T> {
+    let value = template.map(|template| template.render(scope)).transpose().map_err(unreadable)?;
+    let shaped = serde_json::from_value::<Option<T>>(value.unwrap_or_default());
+    shaped.map(Option::unwrap_or_default).map_err(|_| unreadable(format!("expected {expected}")))
 }

@@ -62,7 +62,7 @@ pub struct CloudSyncConfig {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum OnDelete {
+pub(crate) enum OnDelete {
     Delete,
     Keep,
 }

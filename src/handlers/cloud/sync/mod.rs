@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::config::CloudSyncConfig;
+pub(super) use self::config::OnDelete;
 use self::{config::Mode, memory::Memory, orphans::Orphans, visit::Visit};
 use super::{Guard, Provider, Resources};
 use crate::{

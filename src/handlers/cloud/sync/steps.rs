@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Key,
     handlers::cloud::{
-        Clearance, ErrorKind, Mark, Observed, Phase, ProviderError, ProviderResult, Request,
+        Clearance, ErrorKind, Mark, Observed, Phase, Provider, ProviderResult, Request,
         step::{Sighting, Step},
     },
 };
@@ -221,15 +221,7 @@ impl Visit<'_> {
 impl Shared {
     /// Every change to the cloud goes through here.
     pub(super) async fn change<T>(&self, call: impl Future<Output = ProviderResult<T>>) -> ProviderResult<T> {
-        // The throttle may have kept us waiting, so this is asked at the last moment.
-        let as_leader = async {
-            if self.context.is_leader() {
-                call.await
-            } else {
-                Err(ProviderError::refused("this replica is not the leader"))
-            }
-        };
-        self.provider.call(as_leader).await
+        self.provider.change(&self.context, Provider::DEADLINE, call).await
     }
 }
 

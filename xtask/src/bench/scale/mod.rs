@@ -1,6 +1,7 @@
 //! Scenes in which one feature works alone at scale. Each checks its result, panics if that is wrong, and prints its
 //! figures with [`figure`].
 
+mod cloud_controllers;
 mod sinks;
 
 mod cloud;
@@ -19,6 +20,7 @@ pub const SCENES: &[Scene] = &[
     ("file", 20_000, |scale| Box::pin(sinks::file(scale))),
     ("nats", 50_000, |scale| Box::pin(sinks::nats(scale))),
     ("exec", 20_000, |scale| Box::pin(sinks::exec(scale))),
+    ("cloud-controllers", 1_000, |scale| Box::pin(cloud_controllers::play(scale))),
 ];
 
 pub struct Scale {

@@ -1,0 +1,10 @@
+//! The cloud controller manager in examples/, against a real API server and a fake of Hetzner Cloud's API.
+//!
+//! Nodes belong to the whole cluster, so these tests have a control plane to themselves, and take turns on it.
+
+mod lifecycle;
+mod manager;
+mod nodes;
+mod routes;
+mod scene;
+mod services;
