@@ -64,7 +64,8 @@ impl Planner {
 
 impl Handler for Planner {
     async fn handle(&self, event: &Event) -> HandlerResult {
-        if !event.finalizer_only {
+        // A wake would repeat the object's lines.
+        if !event.finalizer_only && event.cause != crate::Cause::Resync {
             self.record(Some(event.key()), self.inner.plan(event).await?);
         }
         Ok(Outcome::done())

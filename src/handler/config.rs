@@ -65,6 +65,9 @@ pub struct Profile {
     ///
     /// [`Object::is_deleting`]: crate::Object::is_deleting
     pub finalizer: bool,
+    /// With `finalizer`: it is not added before the first call. The handler adds it to the objects that need it, with
+    /// [`Target::add_finalizer`](crate::reconcile::Target::add_finalizer).
+    pub finalizer_on_demand: bool,
     /// The finalizer's name. The default is `crwatcher.io/WATCHER.HANDLER`.
     pub finalizer_name: Option<String>,
     /// Writes the status of the watched objects.
@@ -87,6 +90,7 @@ impl Default for Profile {
         Self {
             reconcile: false,
             finalizer: false,
+            finalizer_on_demand: false,
             finalizer_name: None,
             status: false,
             reveal_secrets: false,

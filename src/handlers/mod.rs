@@ -1,8 +1,10 @@
 //! The built-in handlers. They use the public API alone, so an outside crate can do all that they do.
 
+mod apply;
 pub mod cloud;
 pub mod exec;
 mod file;
+pub mod health;
 #[cfg(feature = "nats")]
 mod nats;
 pub mod stdout;
@@ -16,7 +18,8 @@ impl Registry {
         let registry = Self::default();
         #[cfg(feature = "nats")]
         let registry = registry.handler::<nats::NatsConfig>("nats");
-        cloud::register(registry)
+        health::register(cloud::register(registry))
+            .handler::<apply::ApplyConfig>("apply")
             .handler::<file::FileConfig>("file")
             .handler::<stdout::StdoutConfig>("stdout")
             .handler::<webhook::WebhookConfig>("webhook")

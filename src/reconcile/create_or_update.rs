@@ -60,7 +60,7 @@ pub async fn create_or_update(
 }
 
 /// An admission webhook may quote the Secret that it refuses.
-fn redact(error: anyhow::Error, sent: &Value) -> anyhow::Error {
+pub(super) fn redact(error: anyhow::Error, sent: &Value) -> anyhow::Error {
     let text = format!("{error:#}");
     match Object::from_value(sent).map(|sent| sent.redact(&text).into_owned()) {
         Ok(redacted) if redacted != text => anyhow::Error::msg(redacted),

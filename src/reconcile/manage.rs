@@ -44,7 +44,7 @@ impl Managed {
             // This is the last state within the filter, or only metadata, and may predate the finalizer.
             return Ok(Prepared { call, target: Some(target.partial()) });
         }
-        if profile.finalizer && !event.object.is_deleting() {
+        if profile.finalizer && !profile.finalizer_on_demand && !event.object.is_deleting() {
             let held = target.add_finalizer(finalizer).await?;
             // A notified handler's event must be the same on each retry, and is owed even if the object has gone.
             if profile.reconcile && (!held || target.object().is_deleting()) {

@@ -5,6 +5,7 @@
 //!
 //! - [`Target`]: finalizers, status, conditions and any other edit of one object.
 //! - [`create_or_update`]: an object that the handler wants to exist.
+//! - [`server_side`]: the same by server-side apply.
 //! - [`Recorder`]: Kubernetes Events.
 //! - [`Reconciler`]: fetch the live object, run a function on it, log and record the result.
 //! - [`permissions`]: what each of these needs.
@@ -18,6 +19,7 @@ mod recent;
 mod recorder;
 mod request;
 mod resolve;
+pub mod server_side;
 mod status;
 mod target;
 

@@ -16,6 +16,7 @@ pub(super) enum Verb {
     Update,
     Patch,
     PatchStatus,
+    Apply,
     Delete,
 }
 
@@ -34,7 +35,13 @@ pub(super) async fn send(
         Verb::Update => ("update", "PUT", name + "?fieldManager=crwatcher"),
         Verb::Patch => ("patch", "PATCH", name + "?fieldManager=crwatcher"),
         Verb::PatchStatus => ("patch the status of", "PATCH", name + "/status?fieldManager=crwatcher"),
+        Verb::Apply => ("apply", "PATCH", format!("{name}?force=true&fieldManager={}", super::server_side::MANAGER)),
         Verb::Delete => ("delete", "DELETE", name),
+    };
+    let content_type = match verb {
+        Verb::Apply => "application/apply-patch+yaml",
+        Verb::Patch | Verb::PatchStatus => "application/merge-patch+json",
+        _ => "application/json",
     };
     let exchange = async {
         ensure!(verb == Verb::Get || context.is_leader(), "this replica is not the leader");
@@ -44,8 +51,8 @@ pub(super) async fn send(
         let request = http::Request::builder()
             .method(method)
             .uri(resource.path(namespace) + &tail)
-            .header("content-type", if method == "PATCH" { "application/merge-patch+json" } else { "application/json" })
-            .body(if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? })?;
+            .header("content-type", content_type)
+            .body(if body.is_null() { Vec::new() } else { encode(body) })?;
         context.client()?.request_text(request).await.map_err(|error| match error {
             kube::Error::Api(status) => {
                 ApiError::Status { code: status.code, message: status.message, retry_after: None }.into()
@@ -54,6 +61,19 @@ pub(super) async fn send(
         })
     };
     exchange.await.with_context(|| format!("cannot {action} {} {key}", resource.api.kind))
+}
+
+/// JSON that means the same as YAML, as which the server reads an apply. YAML refuses or folds these characters.
+fn encode(body: &Value) -> Vec<u8> {
+    let is_unsafe =
+        |c: char| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}');
+    let json = body.to_string();
+    let (mut out, mut copied) = (String::with_capacity(json.len()), 0);
+    for (at, character) in json.char_indices().filter(|(_, character)| is_unsafe(*character)) {
+        out.extend([&json[copied..at], &format!("\\u{:04x}", u32::from(character))]);
+        copied = at + character.len_utf8();
+    }
+    (out + &json[copied..]).into_bytes()
 }
 
 /// The text of the live object, or `None` if there is none.

@@ -4,6 +4,7 @@ mod credential;
 mod duration;
 mod invalid;
 mod registry;
+mod short;
 mod yaml;
 
 use serde::{Deserialize, Deserializer, de::Error as _};
@@ -15,6 +16,7 @@ pub use self::{
     duration::HumanDuration,
     invalid::{Invalid, did_you_mean, from_value},
     registry::{Plugin, PluginKind, Registry},
+    short::ShortOr,
     yaml::{FileError, YamlFile},
 };
 

@@ -3,10 +3,16 @@
 #[cfg(feature = "aws")]
 mod cloud;
 mod deploy;
+mod apply;
 mod dispatch;
+mod dispatch;
+mod faults;
 mod faults;
 mod files;
 mod ha;
+mod files;
+mod files;
+mod health;
 mod library;
 #[cfg(feature = "nats")]
 mod nats;

@@ -2,6 +2,7 @@
 //! figures with [`figure`].
 
 mod cloud_controllers;
+mod operator;
 mod sinks;
 
 mod cloud;
@@ -17,6 +18,7 @@ pub type Scene = (&'static str, usize, fn(Scale) -> LocalBoxFuture<'static, ()>)
 #[rustfmt::skip]
 pub const SCENES: &[Scene] = &[
     ("cloud", 1_000, |scale| Box::pin(cloud::play(scale))),
+    ("operator", 1_000, |scale| Box::pin(operator::play(scale))),
     ("file", 20_000, |scale| Box::pin(sinks::file(scale))),
     ("nats", 50_000, |scale| Box::pin(sinks::nats(scale))),
     ("exec", 20_000, |scale| Box::pin(sinks::exec(scale))),

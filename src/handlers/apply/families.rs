@@ -1,0 +1,159 @@
+//! Each parent's children, as the watches and our own writes have shown them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::child::Id;
+use crate::{Key, Object, cluster::Resource};
+
+/// A child that exists.
+#[derive(Clone)]
+pub(super) struct Child {
+    pub object: Object,
+    pub resource: Resource,
+}
+
+pub(super) type Children = BTreeMap<Id, Child>;
+
+/// The methods that return a `bool` say whether the parent needs a visit.
+#[derive(Default)]
+pub(super) struct Families(HashMap<Key, Family>);
+
+#[derive(Default)]
+struct Family {
+    children: Children,
+    /// Writes that the watch has not shown yet.
+    writes: BTreeMap<Id, Write>,
+    /// Orphans that wait for `confirm`.
+    held: Children,
+    /// What the last visit could not do.
+    problem: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Write {
+    Sent,
+    /// The child was deleted while we waited for the answer.
+    Overtaken,
+    /// The answer, with this version, is in `children`.
+    Answered(u64),
+}
+
+pub(super) fn version(object: &Object) -> u64 {
+    object.resource_version().parse().unwrap_or_default()
+}
+
+impl Families {
+    pub fn children(&self, parent: &Key) -> Children {
+        self.0.get(parent).map(|family| family.children.clone()).unwrap_or_default()
+    }
+
+    pub fn parents(&self) -> Vec<Key> {
+        self.0.keys().cloned().collect()
+    }
+
+    pub fn seen(&mut self, parent: &Key, child: Child) -> bool {
+        let (id, seen) = (Id::of(&child.object), version(&child.object));
+        self.edit(parent, |family| {
+            let is_news = match family.writes.get(&id) {
+                Some(Write::Answered(ours)) if seen < *ours => return false,
+                Some(Write::Answered(_)) => family.writes.remove(&id) != Some(Write::Answered(seen)),
+                Some(_) => false,
+                None => true,
+            };
+            family.children.insert(id, child);
+            is_news
+        })
+    }
+
+    pub fn gone(&mut self, parent: &Key, child: &Object) -> bool {
+        let id = Id::of(child);
+        self.edit(parent, |family| {
+            // It may be an earlier incarnation than the one that we have just made.
+            if family.children.get(&id).is_some_and(|known| known.object.uid() != child.uid()) {
+                return false;
+            }
+            family.children.remove(&id);
+            family.held.remove(&id);
+            if matches!(family.writes.remove(&id), Some(Write::Sent | Write::Overtaken)) {
+                family.writes.insert(id, Write::Overtaken);
+            }
+            true
+        })
+    }
+
+    /// Changes to the child wait for [`answered`](Self::answered), which can tell our own from others'.
+    pub fn sending(&mut self, parent: &Key, id: &Id) {
+        self.edit(parent, |family| family.writes.insert(id.clone(), Write::Sent));
+    }
+
+    /// `None` if the write failed.
+    pub fn answered(&mut self, parent: &Key, id: &Id, answer: Option<Child>) -> bool {
+        self.edit(parent, |family| {
+            let (write, Some(answer)) = (family.writes.remove(id), answer) else { return false };
+            let (ours, known) = (version(&answer.object), family.children.get(id).map(|known| version(&known.object)));
+            if write == Some(Write::Sent) && known < Some(ours) {
+                family.writes.insert(id.clone(), Write::Answered(ours));
+                family.children.insert(id.clone(), answer);
+            }
+            write == Some(Write::Overtaken) || known > Some(ours)
+        })
+    }
+
+    /// Stops believing in a write that the watch never showed: the child may have come and gone in a gap.
+    pub fn doubt(&mut self, parent: &Key, id: &Id, written: u64) -> bool {
+        self.edit(parent, |family| {
+            let is_unseen = family.writes.get(id) == Some(&Write::Answered(written));
+            if is_unseen {
+                family.writes.remove(id);
+                family.children.remove(id);
+            }
+            is_unseen
+        })
+    }
+
+    /// Takes the parent's orphans, since it may want them again, and forgets the writes of a visit that timed out.
+    pub fn begin_visit(&mut self, parent: &Key) -> Children {
+        self.edit(parent, |family| {
+            family.writes.retain(|_, write| matches!(write, Write::Answered(_)));
+            std::mem::take(&mut family.held)
+        })
+    }
+
+    /// Replaces the parent's orphans.
+    pub fn hold(&mut self, parent: &Key, orphans: Children) {
+        self.edit(parent, |family| family.held = orphans);
+    }
+
+    pub fn release(&mut self, parent: &Key, id: &Id) -> Option<Child> {
+        self.edit(parent, |family| family.held.remove(id))
+    }
+
+    /// Every orphan with its parent, sorted.
+    pub fn held(&self) -> Vec<(Key, Id)> {
+        let all = self.0.iter().flat_map(|(parent, family)| family.held.keys().map(|id| (parent.clone(), id.clone())));
+        let mut all: Vec<_> = all.collect();
+        all.sort();
+        all
+    }
+
+    pub fn orphan(&self, parent: &Key, id: &Id) -> Option<Child> {
+        self.0.get(parent)?.held.get(id).cloned()
+    }
+
+    /// Returns whether this differs from the parent's last problem.
+    pub fn set_problem(&mut self, parent: &Key, problem: Option<&str>) -> bool {
+        self.edit(parent, |family| {
+            std::mem::replace(&mut family.problem, problem.map(Into::into)).as_deref() != problem
+        })
+    }
+
+    fn edit<T>(&mut self, parent: &Key, change: impl FnOnce(&mut Family) -> T) -> T {
+        let family = self.0.entry(parent.clone()).or_default();
+        let result = change(family);
+        if family.children.is_empty() && family.writes.is_empty() && family.held.is_empty() && family.problem.is_none()
+        {
+            self.0.remove(parent);
+        }
+        result
+    }
+}

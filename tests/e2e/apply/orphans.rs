@@ -1,0 +1,114 @@
+//! What an edit of the config, or leaving the filter, leaves behind.
+
+use serde_json::json;
+use testkit::eventually;
+
+use super::{Scene, configmap, names, size, wait_names};
+use crate::support::watcher;
+
+fn configure(scene: &Scene, filter: &str, objects: &[&str]) {
+    let keys = format!("filter: {{expr: '{filter}'}}, handlers: [{{type: apply, objects: [{}]}}]", objects.join(", "));
+    scene.app.set_config(watcher(&scene.parents, &keys));
+}
+
+async fn wait_held(scene: &Scene, children: &[&str]) {
+    eventually("the orphans to be held", async || {
+        let output = scene.app.output(&["confirm", "--dry-run"]).await;
+        let all = children.iter().all(|name| output.stdout.contains(&format!("/{name}, made for")));
+        if all && output.stdout.matches("made for").count() == children.len() {
+            Ok(())
+        } else {
+            Err(output.stdout + &output.stderr)
+        }
+    })
+    .await;
+}
+
+async fn confirm(scene: &Scene) {
+    let output = scene.app.output(&["confirm"]).await;
+    assert_eq!(output.code, 0, "{}", output.stderr);
+}
+
+#[tokio::test]
+async fn what_an_edit_orphans_waits_for_confirm_across_restarts() {
+    let scene = Scene::new().await;
+    let secrets = scene.cluster.secrets(&scene.namespace);
+    let secret = "{apiVersion: v1, kind: Secret, metadata: {name: '${object.metadata.name}-secret'}}";
+    let conditional = configmap("-big", "when: object.spec.size > 5,");
+    configure(&scene, "true", &[&configmap("-old", ""), secret, &conditional]);
+    scene.parents.create("a", size(9)).await;
+    scene.once().await;
+
+    // The object changes too, and only what that makes unwanted goes by itself.
+    configure(&scene, "true", &[&conditional, &configmap("-new", "")]);
+    scene.parents.patch("a", size(1)).await;
+    scene.once().await;
+    assert_eq!(scene.plan().await.matches("? orphan").count(), 2);
+    let _run = scene.app.run();
+    scene.parents.patch("a", size(2)).await;
+    scene.maps.wait("a-new", |child| child["data"]["size"] == "2").await;
+    wait_held(&scene, &["a-old", "a-secret"]).await;
+    assert_eq!(names(&scene.maps).await, ["a-new", "a-old"]);
+    assert_eq!(names(&secrets).await, ["a-secret"]);
+
+    confirm(&scene).await;
+    assert_eq!(names(&scene.maps).await, ["a-new"]);
+    assert_eq!(secrets.try_get("a-secret").await, None);
+    scene.parents.wait("a", |parent| !parent["metadata"]["annotations"].to_string().contains("Secret")).await;
+
+    // The same for a reload, which leaves no child of the old kind in sight.
+    configure(&scene, "true", &[secret]);
+    secrets.wait("a-secret", |_| true).await;
+    wait_held(&scene, &["a-new"]).await;
+    confirm(&scene).await;
+    wait_names(&scene.maps, &[]).await;
+}
+
+#[tokio::test]
+async fn leaving_the_filter_destroys_nothing() {
+    let scene = Scene::new().await;
+    let child = configmap("", "");
+    configure(&scene, "object.spec.size > 0", &[&child]);
+    for (name, n) in [("a", 1), ("b", 2), ("c", 3)] {
+        scene.parents.create(name, size(n)).await;
+    }
+    let run = scene.app.run();
+    wait_names(&scene.maps, &["a", "b", "c"]).await;
+    scene.parents.patch("a", size(0)).await;
+    wait_held(&scene, &["a"]).await;
+    run.terminate().await;
+
+    configure(&scene, "object.spec.size > 2", &[&child]);
+    assert_eq!(scene.plan().await.matches("? orphan").count(), 2);
+    let _run = scene.app.run();
+    wait_held(&scene, &["a", "b"]).await;
+    scene.parents.patch("a", size(4)).await;
+    scene.maps.wait("a", |child| child["data"]["size"] == "4").await;
+    assert_eq!(names(&scene.maps).await, ["a", "b", "c"]);
+    confirm(&scene).await;
+    assert_eq!(names(&scene.maps).await, ["a", "c"]);
+}
+
+#[tokio::test]
+async fn a_parent_takes_along_a_child_in_a_namespace_that_the_config_has_dropped() {
+    let scene = Scene::new().await;
+    let other = scene.cluster.namespace().await;
+    let far = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "far", "namespace": other}});
+    configure(&scene, "true", &[&far.to_string()]);
+    scene.parents.create("a", size(1)).await;
+    scene.once().await;
+    configure(&scene, "true", &[&configmap("", "")]);
+    scene.once().await;
+    assert_eq!(names(&scene.maps.within(&other)).await, ["far"]);
+
+    scene.parents.delete("a").await;
+    assert!(scene.plan().await.contains(&format!("- delete ConfigMap {other}/far")));
+    scene.once().await;
+    assert_eq!((scene.parents.try_get("a").await, scene.maps.within(&other).try_get("far").await), (None, None));
+
+    // With no garbage collector here, the near child is still there for a successor.
+    let successor = scene.parents.create("a", size(2)).await;
+    scene.once().await;
+    let references = scene.maps.get("a").await["metadata"]["ownerReferences"].take();
+    assert_eq!((&references[0]["uid"], references.get(1)), (&successor["metadata"]["uid"], None));
+}
