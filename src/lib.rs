@@ -1,5 +1,4 @@
 //! A Kubernetes sidecar that sends every add, update and delete to pluggable handlers.
-#![allow(dead_code, unused_imports)]
 
 mod admin;
 pub mod backoff;

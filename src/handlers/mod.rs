@@ -5,6 +5,7 @@ pub mod cloud;
 pub mod exec;
 mod file;
 pub mod health;
+pub mod hooks;
 #[cfg(feature = "nats")]
 mod nats;
 pub mod stdout;
@@ -18,7 +19,7 @@ impl Registry {
         let registry = Self::default();
         #[cfg(feature = "nats")]
         let registry = registry.handler::<nats::NatsConfig>("nats");
-        health::register(cloud::register(registry))
+        hooks::register(health::register(cloud::register(registry)))
             .handler::<apply::ApplyConfig>("apply")
             .handler::<file::FileConfig>("file")
             .handler::<stdout::StdoutConfig>("stdout")

@@ -1,9 +1,4 @@
-use std::{
-    fs::File,
-    io::Read as _,
-    path::Path,
-    sync::{Arc, Mutex},
-};
+use std::path::Path;
 
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use serde_json::{Value, json};
@@ -14,6 +9,7 @@ use tokio::{
 };
 
 use super::{BINARY, configmaps, deliver_all, name, watching};
+use crate::support::Terminal;
 
 fn run_into(app: &Crwatcher, target: &Path) -> Process {
     Process::spawn(app.command("sh").args(["-c", r#"exec "$0" run >"$1""#, BINARY]).arg(target))
@@ -35,21 +31,12 @@ async fn create_large(maps: &Resource, count: usize) {
 async fn on_a_terminal(handler: Value, no_color: &str) -> String {
     let maps = configmaps(["a"]).await;
     let app = watching(&maps, json!([handler])).await.env("NO_COLOR", no_color);
-    let terminal = nix::pty::openpty(None, None).unwrap();
-    let run = run_into(&app, &nix::unistd::ttyname(&terminal.slave).unwrap());
-    let (shown, mut master) = (Arc::new(Mutex::new(Vec::new())), File::from(terminal.master));
-    let screen = shown.clone();
-    std::thread::spawn(move || {
-        let mut chunk = [0; 4096];
-        while let Ok(count @ 1..) = master.read(&mut chunk) {
-            screen.lock().unwrap().extend_from_slice(&chunk[..count]);
-        }
-    });
-    let text = || String::from_utf8_lossy(&shown.lock().unwrap()).into_owned();
+    let terminal = Terminal::open();
+    let run = run_into(&app, &terminal.path());
     run.wait_synced().await;
     maps.patch("a", json!({"data": {"size": "2\u{1b}[2J\u{9b}"}})).await;
-    run.wait_until("two lines", || text().matches('\n').count() == 2).await;
-    text()
+    run.wait_until("two lines", || terminal.text().matches('\n').count() == 2).await;
+    terminal.text()
 }
 
 #[tokio::test]

@@ -2,12 +2,15 @@
 
 mod process;
 mod rbac;
+mod terminal;
 
 use serde_json::{Value, json};
 use testkit::{ControlPlane, Crwatcher, Resource};
 
 pub use self::process::children;
+pub use self::rbac::under_generated_rbac;
 pub use self::rbac::{under_generated_rbac, wait_for_roles};
+pub use self::terminal::Terminal;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_crwatcher");
 

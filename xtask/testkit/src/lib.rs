@@ -37,7 +37,6 @@ mod servers;
 mod wait;
 
 pub use cluster::{Api, ControlPlane, Crd, Credential, Endpoint, Resource, Snapshot, marks};
-pub use cluster::{Api, ControlPlane, Crd, Credential, Endpoint, Resource, Snapshot};
 pub use hetzner::{FakeHetzner, Project};
 pub use json::parse_json;
 pub use net::{Authority, Fault, Gate, Identity, Port, Proxy, Receiver, Reply, Request, Rule, free_port, http_client};

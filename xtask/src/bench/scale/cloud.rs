@@ -64,7 +64,8 @@ async fn converge(scale: &Scale, kind: &str, desired: Value, starts_a_look: fn(&
     };
     cloud.inject(count_and_pass, Fault::Cut);
     let (began, run) = (Instant::now(), start("1s"));
-    run.wait_until("a look at start and a poll of each", || looks.lock().unwrap().iter().all(|looks| *looks >= 2)).await;
+    run.wait_until("a look at start and a poll of each", || looks.lock().unwrap().iter().all(|looks| *looks >= 2))
+        .await;
     figure("  time of a restart and one poll of each", format!("{:.1?}", began.elapsed()));
     assert_eq!(run.terminate().await, 0);
     let per_look = (cloud.count(|_| true) - calls) as f64 / looks.lock().unwrap().iter().sum::<usize>() as f64;

@@ -1,11 +1,10 @@
 //! Scenes in which one feature works alone at scale. Each checks its result, panics if that is wrong, and prints its
 //! figures with [`figure`].
 
+mod cloud;
 mod cloud_controllers;
 mod operator;
 mod sinks;
-
-mod cloud;
 
 use std::{fmt::Display, path::PathBuf};
 
