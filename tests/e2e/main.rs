@@ -9,6 +9,7 @@ mod faults;
 mod files;
 mod ha;
 mod health;
+mod hooks;
 mod library;
 #[cfg(feature = "nats")]
 mod nats;

@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use testkit::{ControlPlane, Crwatcher, Resource};
 
 pub use self::process::children;
-pub use self::rbac::under_generated_rbac;
 pub use self::rbac::{under_generated_rbac, wait_for_roles};
 pub use self::terminal::Terminal;
 

@@ -1,0 +1,83 @@
+use serde_json::{Value, json};
+use testkit::{ControlPlane, Receiver, Reply, free_port};
+
+use super::{Extension, assert_fails, verdict};
+use crate::support::data;
+
+const UPGRADE: &str = "BeforeClusterUpgrade";
+
+fn webhook(url: String) -> Value {
+    json!({"type": "webhook", "url": url})
+}
+
+#[tokio::test]
+async fn a_gate_holds_the_step_until_the_other_object_is_ready() {
+    let gate = json!({
+        "type": "gate", "other": {"plural": "configmaps", "name": "${object.metadata.name}-backup"},
+        "expr": "other.data.n == request.fromKubernetesVersion", "retryAfter": "1m30s",
+        "message": "no backup of ${request.fromKubernetesVersion}",
+    });
+    let extension = Extension::start(json!([{"name": "backup", "hook": UPGRADE, "responder": gate}])).await;
+    let maps = ControlPlane::shared().await.configmaps(&extension.namespace);
+    let call = async || extension.call(UPGRADE, "backup", json!({"fromKubernetesVersion": "v1"})).await;
+    assert_eq!(verdict(&call().await), ("Success", 90, "no backup of v1 (configmaps prod-backup does not exist)"));
+    maps.create("prod-backup", data("v0")).await;
+    assert_eq!(verdict(&call().await), ("Success", 90, "no backup of v1"));
+    maps.patch("prod-backup", data("v1")).await;
+    assert_eq!(verdict(&call().await), ("Success", 0, ""));
+}
+
+#[tokio::test]
+async fn several_answers_give_the_soonest_retry_and_every_message() {
+    let (receiver, answers) = (Receiver::start().await, [(0, ""), (1, "test1"), (5, ""), (4, "test2"), (3, "")]);
+    receiver.respond(move |request| {
+        let (retry, message) = answers[request.path[1..].parse::<usize>().unwrap()];
+        Reply::ok().json(&json!({"status": "Success", "retryAfterSeconds": retry, "message": message}))
+    });
+    let responders: Value = (0..answers.len()).map(|n| webhook(format!("{}/{n}", receiver.url()))).collect();
+    let extension = Extension::start(json!([{"name": "all", "hook": UPGRADE, "responders": responders}])).await;
+    let response = extension.call(UPGRADE, "all", json!({"toKubernetesVersion": "v2"})).await;
+    assert_eq!(verdict(&response), ("Success", 1, "test1, test2"));
+    let sent = receiver.requests()[0].json();
+    assert_eq!([&sent["toKubernetesVersion"], &sent["cluster"]["metadata"]["name"]], ["v2", "prod"]);
+}
+
+#[tokio::test]
+async fn ignore_forgives_a_missing_answer_but_never_a_failure() {
+    let receiver = Receiver::start().await;
+    let entry = |name, policy, url| json!({"name": name, "hook": UPGRADE, "failurePolicy": policy, "timeoutSeconds": 2, "responder": webhook(url)});
+    let nowhere = format!("http://127.0.0.1:{}", free_port());
+    let extension = Extension::start(json!([
+        entry("down-fail", "Fail", nowhere.clone()),
+        entry("down-ignore", "Ignore", nowhere),
+        entry("up-ignore", "Ignore", receiver.url()),
+    ]))
+    .await;
+    assert_fails(&extension.call(UPGRADE, "down-fail", json!({})).await, "webhook: ");
+    assert_eq!(verdict(&extension.call(UPGRADE, "down-ignore", json!({})).await), ("Success", 0, ""));
+    for (reply, expected) in [
+        (Reply::status(503), ("Success", 0, "")),
+        (Reply::hang(), ("Success", 0, "")),
+        (Reply::ok().body("<html>"), ("Success", 0, "")),
+        (Reply::ok().json(&json!({"status": "Failure", "message": "no"})), ("Failure", 0, "no")),
+        (Reply::ok().json(&json!({"allowed": false})), ("Failure", 0, "the answer has no `status`")),
+    ] {
+        receiver.respond_in_turn([reply]);
+        assert_eq!(verdict(&extension.call(UPGRADE, "up-ignore", json!({})).await), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_command_answers_by_its_output_or_its_exit_code() {
+    let responder = json!({"type": "exec", "command": ["./hook.sh", "${object.metadata.name}"]});
+    let hooks = json!([{"name": "run", "hook": UPGRADE, "failurePolicy": "Ignore", "responder": responder}]);
+    let extension = Extension::start(hooks).await;
+    let answer = async |script: &str| {
+        extension.app.script("hook.sh", script);
+        extension.call(UPGRADE, "run", json!({})).await
+    };
+    assert_eq!(verdict(&answer("grep -q BeforeClusterUpgradeRequest").await), ("Success", 0, ""));
+    let holding = r#"printf '{"status":"Success","retryAfterSeconds":3,"message":"%s"}' "$1""#;
+    assert_eq!(verdict(&answer(holding).await), ("Success", 3, "prod"));
+    assert_fails(&answer("echo not now >&2; exit 3").await, "not now");
+}
