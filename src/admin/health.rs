@@ -54,7 +54,7 @@ async fn checks(probe: &str, instance: &Instance, reasons: Reasons) -> Vec<Check
 /// cannot renew steps down by its own clock, so neither needs the process killed.
 fn liveness(instance: &Instance) -> Vec<Check> {
     let view = instance.view();
-    let election = view.config.get("leaderElection").filter(|value| !value.is_null()).map(|_| "leaderElection");
+    let election = instance.leases().first().map(|_| "leaderElection");
     let watchers = view.watchers.iter().flatten().map(|watcher| &*watcher.spec.name);
     ["ping"].into_iter().chain(election).chain(watchers).map(|name| (name.to_owned(), None)).collect()
 }
@@ -66,7 +66,8 @@ pub(super) fn readiness(status: &Status) -> Vec<Check> {
         ("shutdown".into(), when(status.phase == Phase::Stopping, "stopping")),
     ];
     // A standby is ready: a rolling update would otherwise wait for it for ever.
-    checks.extend((!status.leases.is_empty()).then(|| ("leaderElection".into(), None)));
+    let lease_problem = status.leases.iter().find_map(|lease| lease.problem.clone());
+    checks.extend((!status.leases.is_empty()).then(|| ("leaderElection".into(), lease_problem)));
     checks.extend(status.restarting.iter().map(|name| (name.clone(), Some("restarting".into()))));
     for watcher in &status.watchers {
         let problem = watcher.problem.clone().or_else(|| watcher.state_error.clone());

@@ -79,7 +79,7 @@ impl Collector for Status {
         let handlers: Vec<_> = handlers.collect();
 
         family(out, "build_info", Gauge, "Always 1.", [(vec![("version", self.version.as_str())], 1.0)])?;
-        let leases = self.leases.iter().map(|(lease, leads)| (vec![("lease", lease.as_str())], f64::from(*leads)));
+        let leases = self.leases.iter().map(|lease| (vec![("lease", lease.name.as_str())], f64::from(lease.leads)));
         family(out, "leader", Gauge, "Whether this replica holds the Lease.", leases)?;
         for (name, kind, help, read) in OF_INSTANCE {
             out.encode_descriptor(name, help, None, kind)?.encode_gauge(&read(self))?;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     engine::{Handle, HandlerStatus, WatcherStatus},
+    lease::Standing,
     manager::Instance,
     settings::did_you_mean,
 };
@@ -18,14 +19,32 @@ pub(crate) struct Status {
     pub uptime_seconds: f64,
     /// Why the file on disk is not the one in force.
     pub reload_error: Option<String>,
-    /// Each Lease that it competes for, and whether it holds it.
-    pub leases: BTreeMap<String, bool>,
+    /// Those that it competes for.
+    pub leases: Vec<LeaseStatus>,
     pub watchers: Vec<WatcherStatus>,
     /// Watchers that gave no answer, as they are being stopped or replaced.
     pub restarting: Vec<String>,
     /// Per second: changes seen for each `WATCHER`, and events accepted for each `WATCHER/HANDLER`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rates: BTreeMap<String, f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LeaseStatus {
+    pub name: String,
+    pub leads: bool,
+    pub holder: Option<String>,
+    pub problem: Option<String>,
+    pub waits_for: Option<String>,
+}
+
+impl From<Standing> for LeaseStatus {
+    fn from(standing: Standing) -> Self {
+        let leads = standing.is_leading();
+        let Standing { name, holder, problem, waits_for, .. } = standing;
+        Self { name, leads, holder, problem, waits_for }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,7 +72,7 @@ impl Status {
             uptime_seconds: view.started.elapsed().as_secs_f64(),
             restarting: names.filter(|name| !answered.contains(name)).collect(),
             reload_error: view.reload_error,
-            leases: BTreeMap::new(),
+            leases: instance.leases().into_iter().map(LeaseStatus::from).collect(),
             watchers,
             rates: BTreeMap::new(),
         }

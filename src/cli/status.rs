@@ -87,8 +87,9 @@ fn headline(status: &Status) -> String {
         Phase::Stopping => "stopping",
     };
     let mut line = format!("crwatcher {}, up {}, {phase}", status.version, age(status.uptime_seconds));
-    for (lease, leads) in &status.leases {
-        line += &format!(", {} on Lease {lease}", if *leads { "leader" } else { "standby" });
+    for lease in &status.leases {
+        line += &format!(", {} on Lease {}", if lease.leads { "leader" } else { "standby" }, lease.name);
+        line.extend(lease.holder.iter().filter(|_| !lease.leads).map(|holder| format!(" (held by {holder})")));
     }
     printable(&line, MAX_LINE_CHARS)
 }
@@ -138,6 +139,10 @@ fn attention(status: &Status) -> [(&'static str, Vec<String>); 6] {
     let [mut problems, mut parked, mut failing, mut held, mut finalizers, mut notes] = [const { Vec::new() }; 6];
     problems.extend(status.reload_error.iter().map(|error| format!("the file was not reloaded: {error}")));
     problems.extend(status.restarting.iter().map(|name| format!("{name}: restarting")));
+    for lease in &status.leases {
+        problems.extend(lease.problem.iter().map(|problem| format!("{}: {problem}", lease.name)));
+        notes.extend(lease.waits_for.iter().map(|other| format!("waiting for Lease {other}, of another shard count")));
+    }
     for WatcherStatus { name, problem, state_error, abandoned, .. } in &status.watchers {
         problems.extend(problem.iter().chain(state_error).map(|problem| format!("{name}: {problem}")));
         finalizers.extend(abandoned.iter().map(|(key, finalizer)| {

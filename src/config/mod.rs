@@ -21,7 +21,7 @@ pub(crate) use self::{
     access::Access,
     election::{LeaderElection, Lock},
     filter::Filter,
-    handler::{HandlerSpec, RateLimit},
+    handler::HandlerSpec,
     process::Admin,
     watcher::{ServiceAccount, WatcherSpec},
 };

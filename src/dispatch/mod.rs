@@ -14,5 +14,5 @@ pub(crate) use self::{
     rate::Bucket,
     route::{Complaints, Offer, Visit},
     standby::Marks,
-    stats::{HandlerStats, LATENCY_BUCKETS, Stuck},
+    stats::{HandlerStats, LATENCY_BUCKETS},
 };

@@ -101,7 +101,7 @@ impl Elector {
             let has_failed = attempt.is_err();
             match attempt {
                 Ok(Some(acquired)) => return acquired,
-                Ok(None) => {}
+                Ok(None) => self.set_problem(None),
                 Err(error) => {
                     self.complain(&error);
                     bell = Bell::default();
@@ -232,7 +232,7 @@ impl Elector {
             {
                 tracing::info!(lease = %self.seat.lease, ?leader, "standing by");
             }
-            (standing.holder, standing.renewed) = (holder, Some(sighting.since));
+            standing.holder = holder;
         });
         self.sighting = Some(sighting);
 
@@ -258,9 +258,13 @@ impl Elector {
 
     async fn has_rival(&mut self) -> Result<bool, ApiError> {
         let rival = self.siblings.rival(&self.leases, self.election.lease_duration.0).await?;
-        let problem = rival.map(|name| format!("waiting for Lease {name}, which a shard of another count holds"));
-        self.set_problem(problem.clone());
-        Ok(problem.is_some())
+        self.seat.standing.send_modify(|standing| {
+            if let Some(name) = rival.as_ref().filter(|_| standing.waits_for != rival) {
+                tracing::warn!(lease = %self.seat.lease, "waiting for Lease {name}, which a shard of another count holds");
+            }
+            standing.waits_for.clone_from(&rival);
+        });
+        Ok(rival.is_some())
     }
 
     /// Watchers are woken only when a term begins or ends.

@@ -6,7 +6,7 @@ mod note;
 mod record;
 mod siblings;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use self::elector::{Elector, Seat};
 
@@ -14,15 +14,13 @@ pub(crate) use self::elector::{Elector, Seat};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Standing {
     pub name: String,
-    /// `leaseDuration`.
-    pub duration: Duration,
     /// This replica acts until then.
     pub until: Option<Instant>,
     pub holder: Option<String>,
-    /// When the Lease was last seen to change, by anyone's hand.
-    pub renewed: Option<Instant>,
-    /// Why this replica cannot compete.
+    /// Why this replica cannot read or write the Lease.
     pub problem: Option<String>,
+    /// The Lease of a shard of another count, which must be free before this one is taken.
+    pub waits_for: Option<String>,
 }
 
 impl Standing {

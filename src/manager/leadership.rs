@@ -39,9 +39,7 @@ impl Leadership {
         let shard = config.sharding.map(|sharding| own_shard(sharding.count.get())).transpose()?;
         let main = election.lease_of_shard(shard.map_or(0, |shard| shard.index));
         let names = [main].into_iter().chain(election.migration.iter().map(|migration| migration.leader_name.clone()));
-        let duration = election.lease_duration.0;
-        let channels =
-            |name| (watch::Sender::default(), watch::Sender::new(Standing { name, duration, ..Standing::default() }));
+        let channels = |name| (watch::Sender::default(), watch::Sender::new(Standing { name, ..Standing::default() }));
         Ok(Self(Some(Arc::new(Candidacy { leases: names.map(channels).collect(), election, shard }))))
     }
 

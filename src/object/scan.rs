@@ -134,12 +134,6 @@ pub(crate) struct Member<'a> {
     pub value: &'a str,
 }
 
-impl Member<'_> {
-    pub fn is(&self, name: &str) -> bool {
-        string(self.key).is_some_and(|key| key == name)
-    }
-}
-
 /// The members of an object; none for any other value.
 pub(crate) fn members(text: &str) -> impl Iterator<Item = Member<'_>> {
     let mut rest = text.strip_prefix('{').unwrap_or_default();

@@ -76,6 +76,28 @@ async fn w2_a_stalled_watcher_shows_and_an_idle_one_stays_healthy() {
 }
 
 #[tokio::test]
+async fn leadership_shows_and_a_standby_is_ready_while_it_can_read_the_lease() {
+    let (maps, admins) = (configmaps().await, [Admin::new(), Admin::new()]);
+    let proxy = Proxy::start(ControlPlane::shared().await).await;
+    let election = json!({"namespace": maps.namespace, "retryPeriod": "100ms"});
+    let config = |admin: &Admin| format!("{}leaderElection: {election}\n{}", admin.yaml(), watcher(&maps, ""));
+    let _leader = app(config(&admins[0])).await.run();
+    admins[0].wait_metric(r#"crwatcher_leader{lease="crwatcher"} 1"#).await;
+
+    let standby = app(config(&admins[1])).await.kubeconfig(proxy.kubeconfig());
+    let _run = standby.run();
+    wait_status(&standby, "standby on Lease crwatcher (held by ").await;
+    admins[1].wait_metric(r#"crwatcher_leader{lease="crwatcher"} 0"#).await;
+    assert!(admins[1].wait("/readyz?verbose", 200).await.contains("[+]leaderElection ok"));
+
+    proxy.inject(|request| request.plural() == Some("leases"), testkit::Fault::status(403));
+    assert!(admins[1].wait("/readyz", 500).await.contains("[-]leaderElection failed"));
+    assert!(admins[1].wait("/healthz?verbose", 200).await.contains("[+]leaderElection ok"));
+    proxy.heal();
+    admins[1].wait("/readyz", 200).await;
+}
+
+#[tokio::test]
 async fn metrics_count_and_are_the_documented_ones() {
     let (maps, admin, receiver) = (configmaps().await, Admin::new(), Receiver::start().await);
     receiver.respond(|request| Reply::status(if request.text().contains("unwanted") { 422 } else { 200 }));

@@ -4,6 +4,7 @@
 mod cloud;
 mod cloud_controllers;
 mod operator;
+mod process;
 mod sinks;
 
 use std::{fmt::Display, path::PathBuf};
@@ -16,6 +17,10 @@ pub type Scene = (&'static str, usize, fn(Scale) -> LocalBoxFuture<'static, ()>)
 
 #[rustfmt::skip]
 pub const SCENES: &[Scene] = &[
+    ("restart", 20_000, |scale| Box::pin(process::restart(scale))),
+    ("relists", 2_000, |scale| Box::pin(process::relists(scale))),
+    ("takeover", 1_000, |scale| Box::pin(process::takeover(scale))),
+    ("check", 5_000, |scale| Box::pin(process::check(scale))),
     ("cloud", 1_000, |scale| Box::pin(cloud::play(scale))),
     ("operator", 1_000, |scale| Box::pin(operator::play(scale))),
     ("file", 20_000, |scale| Box::pin(sinks::file(scale))),
