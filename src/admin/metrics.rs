@@ -82,7 +82,7 @@ impl Collector for Status {
         let leases = self.leases.iter().map(|lease| (vec![("lease", lease.name.as_str())], f64::from(lease.leads)));
         family(out, "leader", Gauge, "Whether this replica holds the Lease.", leases)?;
         for (name, kind, help, read) in OF_INSTANCE {
-            out.encode_descriptor(name, help, None, kind)?.encode_gauge(&read(self))?;
+            out.encode_descriptor(name, help, None, kind)?.encode_gauge(&(read(self) as i64))?;
         }
         families(out, &OF_WATCHER, &watchers)?;
         families(out, &OF_HANDLER, &handlers)?;

@@ -10,7 +10,6 @@ use k8s_openapi::{api::coordination::v1::LeaseSpec, apimachinery::pkg::apis::met
 #[derive(Clone)]
 pub(super) struct Sighting {
     spec: LeaseSpec,
-    pub since: Instant,
     /// When anyone may take the Lease. `None` if nobody holds it.
     pub expiry: Option<Instant>,
 }
@@ -21,7 +20,7 @@ impl Sighting {
         earlier.filter(|earlier| earlier.spec == *spec).unwrap_or_else(|| {
             let stated = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
             let expiry = holder(spec).map(|_| now + stated.map_or(fallback, Duration::from_secs));
-            Self { spec: spec.clone(), since: now, expiry }
+            Self { spec: spec.clone(), expiry }
         })
     }
 

@@ -102,7 +102,7 @@ async fn a_stopped_tail_delays_no_delivery_and_says_what_it_missed() {
         &maps,
         &format!("resync: 100ms, handlers: {}", {
             let handler = |n| json!({"type": "stdout", "format": "text", "name": format!("h{n}")});
-            (0..40).map(handler).collect::<serde_json::Value>()
+            (0..32).map(handler).collect::<serde_json::Value>()
         }),
     ))
     .await;

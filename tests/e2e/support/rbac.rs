@@ -9,8 +9,11 @@ pub async fn under_generated_rbac(cluster: &ControlPlane, app: Crwatcher) -> Crw
     let token = cluster.service_account("default", &account).await;
     let output = app.output(&["rbac", "--service-account", &format!("default/{account}")]).await;
     assert_eq!(output.code, 0, "{}", output.stderr);
-    cluster.apply_yaml(&output.stdout).await;
-    wait_for_roles(cluster, &output.stdout).await;
+    // A file that only serves hooks may need nothing.
+    if output.stdout.contains("kind:") {
+        cluster.apply_yaml(&output.stdout).await;
+        wait_for_roles(cluster, &output.stdout).await;
+    }
     app.kubeconfig(cluster.kubeconfig_as(Credential::Token(&token)))
 }
 

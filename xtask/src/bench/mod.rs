@@ -64,13 +64,13 @@ impl Options {
         let (size, features) = (self.size, scale::SCENES.iter().filter(|scene| wanted(scene.0)).collect::<Vec<_>>());
         if cfg!(debug_assertions) && scenes.iter().any(|scene| *scene != "main") {
             // The replay server must be faster than any player.
-            let optimised = cargo::build(&["--package=xtask", "--release"])?;
+            let optimised = cargo::build(&["--package=xtask", "--profile=peer"])?;
             return Err(Command::new(optimised).args(std::env::args_os().skip(1)).exec().into());
         }
         let crwatcher = self.binary.release()?;
         if !scenes.is_empty() {
             let peer =
-                self.peer.clone().map_or_else(|| cargo::build(&["--package=peer", "--release", "--bin=peer"]), Ok)?;
+                self.peer.clone().map_or_else(|| cargo::build(&["--package=peer", "--profile=peer", "--bin=peer"]), Ok)?;
             let programs = Programs { crwatcher: crwatcher.clone(), peer };
             Bench { options: self, programs, table: Table::default() }.play(&scenes).await?;
         }
