@@ -1,5 +1,5 @@
 # Buckets, queues and DNS records in AWS. Apply crds.yaml, run crwatcher with this file, and apply objects.yaml.
-# To try it on an emulator, set AWS_ENDPOINT_URL.
+# To try it on an emulator, set AWS_ENDPOINT_URL, and any AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
 clusterId: example
 
 providers:
@@ -51,7 +51,7 @@ watchers:
         kind: route53-record
         externalName: ${object.spec.name}.${object.metadata.namespace}.example.com
         desired:
-          zoneId: Z0123456789EXAMPLE
+          zoneId: Z0123456789EXAMPLE # put your hosted zone's id here
           type: ${object.spec.type}
           ttl: ${object.spec.?ttl}
           values: ${object.spec.values}

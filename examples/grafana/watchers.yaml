@@ -15,6 +15,7 @@ watchers:
             .orValue('').replace('/tmp/dashboards', '').split('/')}
         # No two objects can collide. Grafana takes a dashboard's title from its content.
         path: ${object.kind}_${object.metadata.namespace}_${object.metadata.name}_${key}
+        # Leave this out to try the file with no Grafana beside it.
         reload:
           webhook:
             url: http://127.0.0.1:3000/api/admin/provisioning/dashboards/reload

@@ -219,3 +219,26 @@ async fn a_secret_that_was_rotated_meanwhile_is_noticed_and_its_old_state_is_mas
     assert_eq!(events[0]["object"]["data"]["key"], "bmV3");
     assert!(events[0]["old"]["data"]["key"].as_str().unwrap().starts_with("masked"));
 }
+
+/// The fixture was written by 0.1.0, and is never made again. `owed` has events in memory and in the overflow.
+#[tokio::test]
+async fn format_1_opens_whole() {
+    let handlers = "[{type: exec, name: done, command: ['true']}, {type: stdout, name: owed}]";
+    let entry = format!("{{name: maps, plural: configmaps, namespace: fixture, handlers: {handlers}}}");
+    let app = app(format!("clusterId: fixture\nwatchers: [{entry}]")).await.with_state();
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/fixtures/state-format-1.tar.gz");
+    assert!(app.command("tar").args(["-xzf", archive]).status().unwrap().success());
+
+    let events = once(&app).await;
+    let of = |kind: &str, name: &str| {
+        events.iter().find(|event| event["type"] == kind && event["object"]["metadata"]["name"] == name).unwrap()
+    };
+    assert_eq!(of("added", "gone-1")["id"], "c46d1dfae016a65abec3a7d201ffcec1");
+    assert_eq!(of("deleted", "gone-3")["id"], "91c91c59dfcb12a2c85a9048174b2b28");
+    assert_eq!(of("deleted", "kept")["object"]["data"]["n"], "2");
+    let gone = (1..=3).flat_map(|n| ["added", "deleted"].map(|kind| format!("{kind} gone-{n} watch")));
+    let mut story = sorted_story(events);
+    // Whether the update is merged depends on which comes first, the delivery or the list.
+    story.retain(|line| line != "updated kept watch");
+    assert_eq!(story, gone.chain(["added kept watch", "deleted kept list"].map(String::from)).collect::<Vec<_>>());
+}
