@@ -25,10 +25,14 @@ pub fn command() -> Command {
 
 /// Builds the one program that `arguments` select, and returns its path.
 pub fn build(arguments: &[&str]) -> anyhow::Result<PathBuf> {
+    compile("build", arguments)
+}
+
+fn compile(subcommand: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
     let mut build = command();
-    build.args(["build", "--message-format=json-render-diagnostics"]).args(arguments).stderr(Stdio::inherit());
+    build.args([subcommand, "--message-format=json-render-diagnostics"]).args(arguments).stderr(Stdio::inherit());
     let output = build.output().context("cannot run cargo")?;
-    ensure!(output.status.success(), "cargo build {} failed", arguments.join(" "));
+    ensure!(output.status.success(), "cargo {subcommand} {} failed", arguments.join(" "));
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
     let programs = messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from));
     programs.last().context("cargo built no program")
@@ -44,17 +48,21 @@ pub struct Binary {
 
 impl Binary {
     pub fn debug(&self) -> anyhow::Result<PathBuf> {
-        self.or_build(&["--package=crwatcher"])
+        self.or_compile("build", &["--package=crwatcher"])
     }
 
     pub fn release(&self) -> anyhow::Result<PathBuf> {
-        self.or_build(&["--package=crwatcher", "--release"])
+        self.or_compile("build", &["--package=crwatcher", "--release"])
     }
 
-    fn or_build(&self, arguments: &[&str]) -> anyhow::Result<PathBuf> {
+    pub fn release_with_symbols(&self) -> anyhow::Result<PathBuf> {
+        self.or_compile("rustc", &["--package=crwatcher", "--release", "--bin=crwatcher", "--", "-Cstrip=none"])
+    }
+
+    fn or_compile(&self, subcommand: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
         match &self.binary {
             Some(path) => path.canonicalize().with_context(|| format!("cannot find {}", path.display())),
-            None => build(arguments),
+            None => compile(subcommand, arguments),
         }
     }
 }

@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod chaos;
 mod demo;
+mod layout;
 mod test;
 
 use clap::Parser;
@@ -19,6 +20,8 @@ enum Task {
     Bench(bench::Options),
     /// Check that no event is lost under constant changes and faults
     Chaos(chaos::Options),
+    /// Record which functions a release binary calls, for its layout (needs valgrind)
+    Layout(layout::Options),
 }
 
 #[tokio::main]
@@ -26,6 +29,7 @@ async fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test(options) => options.run(),
         Task::Chaos(options) => options.run().await,
+        Task::Layout(options) => options.run().await,
         Task::Demo(options) => options.run().await,
         Task::Bench(options) => options.run().await,
     }
