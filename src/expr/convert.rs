@@ -3,21 +3,44 @@
 use std::collections::HashMap;
 
 use base64::{Engine as _, engine::general_purpose::STANDARD};
-use cel::objects::OptionalValue;
+use cel::{
+    common::{
+        types::{CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString},
+        value::Val,
+    },
+    objects::OptionalValue,
+};
 use serde_json::Value;
 
-/// Whole numbers become `int`, as in Kubernetes, rather than the `uint` that serde would give.
-pub(super) fn to_cel(value: Value) -> cel::Value {
-    match value {
-        Value::Null => cel::Value::Null,
-        Value::Bool(value) => cel::Value::Bool(value),
-        Value::Number(number) => {
-            number.as_i64().map_or_else(|| cel::Value::Float(number.as_f64().unwrap_or(f64::NAN)), cel::Value::Int)
+use crate::object::{MAX_PARSE_DEPTH, scan};
+
+/// A value that borrows its strings from `json`. Whole numbers become `int`, as in Kubernetes.
+pub(super) fn to_cel(json: &str, depth: usize) -> Result<Box<dyn Val + '_>, String> {
+    let broken = || "it is not JSON".to_owned();
+    let text = |json| scan::string(json).map(CelString::from).ok_or_else(broken);
+    Ok(match json.as_bytes() {
+        [b'{' | b'[', ..] if depth == MAX_PARSE_DEPTH => {
+            return Err(format!("it is nested too deeply; the limit is {MAX_PARSE_DEPTH} levels"));
         }
-        Value::String(text) => text.into(),
-        Value::Array(items) => items.into_iter().map(to_cel).collect::<Vec<_>>().into(),
-        Value::Object(map) => map.into_iter().map(|(key, item)| (key, to_cel(item))).collect::<HashMap<_, _>>().into(),
-    }
+        [b'{', ..] => {
+            let mut map = HashMap::new();
+            for member in scan::members(json) {
+                map.insert(CelMapKey::String(text(member.key)?), to_cel(member.value, depth + 1)?);
+            }
+            Box::new(CelMap::from(map))
+        }
+        [b'[', ..] => {
+            let items: Result<Vec<_>, _> = scan::items(json).map(|item| to_cel(item, depth + 1)).collect();
+            Box::new(CelList::from(items?))
+        }
+        [b'"', ..] => Box::new(text(json)?),
+        b"null" => Box::new(CelNull),
+        b"true" | b"false" => Box::new(CelBool::from(json == "true")),
+        _ => match json.parse::<i64>() {
+            Ok(number) => Box::new(CelInt::from(number)),
+            Err(_) => Box::new(CelDouble::from(json.parse::<f64>().map_err(|_| broken())?)),
+        },
+    })
 }
 
 pub(super) fn to_json(value: &cel::Value) -> Result<Value, String> {
@@ -40,4 +63,30 @@ pub(super) fn to_json(value: &cel::Value) -> Result<Value, String> {
             Err(_) => return Err(format!("gave a {} that JSON cannot hold", other.type_of())),
         },
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::object::scan::tests::{awkward_json, seeded};
+
+    proptest! {
+        #![proptest_config(seeded(150))]
+
+        #[test]
+        fn json_comes_back_from_cel(value in awkward_json()) {
+            let text = value.to_string();
+            let back = to_json(&to_cel(&text, 0).unwrap().as_ref().try_into().unwrap()).unwrap();
+            prop_assert_eq!(back, value);
+        }
+    }
+
+    #[test]
+    fn depth_has_its_limit() {
+        let nested = |depth: usize| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(to_cel(&nested(MAX_PARSE_DEPTH), 0).is_ok());
+        assert!(to_cel(&nested(MAX_PARSE_DEPTH + 1), 0).unwrap_err().contains("the limit is 512"));
+    }
 }

@@ -15,6 +15,7 @@ use std::{
 };
 
 use cel::{Env, ExecutionError, common::ast::IdedExpr, extensions};
+use parking_lot::Mutex;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, de::Error as _};
 use serde_json::Value;
@@ -30,6 +31,9 @@ const MAX_SOURCE_LEN: usize = 16 * 1024;
 const MAX_NESTING: u16 = 32;
 /// Evaluation recurses, so this bounds its stack.
 const MAX_DEPTH: usize = 100;
+const MAX_VERDICTS: usize = 256;
+/// A verdict on more text than this is not remembered.
+const MAX_VERDICT_INPUT: usize = 256;
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
@@ -69,6 +73,8 @@ struct Compiled {
     loops: bool,
     /// Each variable used, with the only paths of it that the expression can reach.
     reads: Vec<(String, Vec<Path>)>,
+    /// By the texts of `reads`. A condition mostly reads a few fields, which have few different values.
+    verdicts: Mutex<foldhash::HashMap<Vec<String>, bool>>,
 }
 
 /// Why an expression gave no result. It never quotes the object's values.
@@ -90,15 +96,27 @@ impl<V> Expr<V> {
     }
 
     pub fn eval(&self, scope: &Scope<'_>) -> Result<Value, EvalError> {
-        convert::to_json(&self.0.run(scope)?).map_err(|cause| self.0.error(cause))
+        convert::to_json(&self.0.run(&self.0.inputs(scope))?).map_err(|cause| self.0.error(cause))
     }
 
     /// Evaluates a condition. Any result but `true` or `false` is an error.
     pub fn test(&self, scope: &Scope<'_>) -> Result<bool, EvalError> {
-        match self.0.run(scope)? {
-            cel::Value::Bool(holds) => Ok(holds),
-            other => Err(self.0.error(format!("gave a {}, not true or false", other.type_of()))),
+        let inputs = self.0.inputs(scope);
+        if let Some(holds) = self.0.verdicts.lock().get(&inputs) {
+            return Ok(*holds);
         }
+        let holds = match self.0.run(&inputs)? {
+            cel::Value::Bool(holds) => holds,
+            other => return Err(self.0.error(format!("gave a {}, not true or false", other.type_of()))),
+        };
+        if inputs.iter().map(String::len).sum::<usize>() <= MAX_VERDICT_INPUT {
+            let mut verdicts = self.0.verdicts.lock();
+            if verdicts.len() == MAX_VERDICTS {
+                verdicts.clear();
+            }
+            verdicts.insert(inputs, holds);
+        }
+        Ok(holds)
     }
 }
 
@@ -118,25 +136,32 @@ impl Compiled {
         })?;
         let reads = analysis::reads(&metered, extra_variables).map_err(invalid)?;
         let loops = budget::meter(&mut metered);
-        let compiled = Self { source: source.trim().to_owned(), metered, loops, reads };
+        let compiled = Self { source: source.trim().to_owned(), metered, loops, reads, verdicts: Mutex::default() };
         if compiled.reads.is_empty() {
-            _ = compiled.execute(Vec::new()).map_err(invalid)?;
+            _ = compiled.execute(&[]).map_err(invalid)?;
         }
         Ok(compiled)
     }
 
-    fn run(&self, scope: &Scope<'_>) -> Result<cel::Value, EvalError> {
-        let variables = self.reads.iter().map(|(name, paths)| Ok((name.as_str(), scope.value(name, paths)?)));
-        let result = variables.collect::<Result<_, String>>().and_then(|variables| self.execute(variables));
-        result.and_then(|result| result.map_err(|error| self.describe(error))).map_err(|cause| self.error(cause))
+    /// All that the result depends on: the JSON text of each of `reads`.
+    fn inputs(&self, scope: &Scope<'_>) -> Vec<String> {
+        self.reads.iter().map(|(name, paths)| scope.text(name, paths)).collect()
     }
 
-    /// The outer error is that of a runaway.
-    fn execute(&self, variables: Vec<(&str, cel::Value)>) -> Result<cel::ResolveResult, String> {
+    fn run(&self, inputs: &[String]) -> Result<cel::Value, EvalError> {
+        let result = self.execute(inputs).and_then(|result| result.map_err(|error| self.describe(error)));
+        result.map_err(|cause| self.error(cause))
+    }
+
+    /// The outer error is that of a runaway, or of an input that cannot be read.
+    fn execute(&self, inputs: &[String]) -> Result<cel::ResolveResult, String> {
         let clock = self.loops.then(budget::Clock::start);
         let mut context = cel::Context::with_env(ENV.clone());
         clock.iter().for_each(|clock| context.set_interrupt(clock));
-        variables.into_iter().for_each(|(name, value)| context.add_variable_from_value(name, value));
+        for ((name, _), json) in self.reads.iter().zip(inputs) {
+            let value = convert::to_cel(json, 0).map_err(|cause| format!("cannot read `{name}`: {cause}"))?;
+            context.add_variable_as_val(name, value);
+        }
         budget::run(&self.metered, &context)
     }
 
@@ -245,6 +270,16 @@ mod tests {
         ] {
             assert_eq!(eval(source), Ok(expected), "{source}");
         }
+    }
+
+    #[test]
+    fn a_condition_follows_its_inputs_also_beyond_what_it_remembers() {
+        let is_even: Expr = "object.spec.size % 2 == 0".parse().unwrap();
+        for size in (0..2 * MAX_VERDICTS).flat_map(|size| [size, size / 3]) {
+            let object = Object::from_value(&json!({"metadata": {"name": "a"}, "spec": {"size": size}})).unwrap();
+            assert_eq!(is_even.test(&Scope::new(&object)), Ok(size % 2 == 0));
+        }
+        assert!(is_even.0.verdicts.lock().len() <= MAX_VERDICTS);
     }
 
     #[test]

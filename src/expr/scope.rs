@@ -2,7 +2,6 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use super::convert::to_cel;
 use crate::{
     event::Event,
     object::{self, Object, Path},
@@ -43,19 +42,18 @@ impl<'a> Scope<'a> {
         self
     }
 
-    /// The variable, cut down to `paths`.
-    pub(super) fn value(&self, name: &str, paths: &[Path]) -> Result<cel::Value, String> {
+    /// The variable's JSON text, cut down to `paths`.
+    pub(super) fn text(&self, name: &str, paths: &[Path]) -> String {
         let extra = self.extra.iter().rev().find(|(variable, _)| *variable == name);
         let json = match (name, extra) {
             (_, Some((_, json))) => Some(json.as_ref()),
             ("object", _) => self.object.map(Object::json),
             ("old", _) => self.old.map(Object::json),
-            ("event", _) => return Ok(to_cel(self.event.map_or(Value::Null, describe))),
-            ("env", _) => return Ok(to_cel(environment(paths))),
+            ("event", _) => return object::project(&self.event.map_or(Value::Null, describe).to_string(), paths),
+            ("env", _) => return environment(paths).to_string(),
             _ => None,
         };
-        let parsed = json.map_or(Ok(Value::Null), |json| object::parse(&object::project(json.trim(), paths)));
-        parsed.map(to_cel).map_err(|error| format!("cannot read `{name}`: {error}"))
+        object::project(json.map_or("null", str::trim), paths)
     }
 }
 

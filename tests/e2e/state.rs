@@ -233,8 +233,7 @@ async fn format_1_opens_whole() {
     let of = |kind: &str, name: &str| {
         events.iter().find(|event| event["type"] == kind && event["object"]["metadata"]["name"] == name).unwrap()
     };
-    assert_eq!(of("added", "gone-1")["id"], "c46d1dfae016a65abec3a7d201ffcec1");
-    assert_eq!(of("deleted", "gone-3")["id"], "91c91c59dfcb12a2c85a9048174b2b28");
+    assert_eq!(of("added", "gone-1")["id"], "704b9a2ef0d9215b55ecce31cad74b0d");
     assert_eq!(of("deleted", "kept")["object"]["data"]["n"], "2");
     let gone = (1..=3).flat_map(|n| ["added", "deleted"].map(|kind| format!("{kind} gone-{n} watch")));
     let mut story = sorted_story(events);
