@@ -13,8 +13,13 @@ fn main() {
     }
 
     let mut script = String::from("SECTIONS { .text.hot : {\n");
-    for prefix in include_str!("hot-functions.txt").lines().filter(|line| !line.starts_with('#')) {
-        _ = writeln!(script, "*(.text.{prefix}* .text.unlikely.{prefix}*)");
+    let functions = include_str!("hot-functions.txt").lines().filter_map(|line| line.split_once('*'));
+    let exact = functions.clone().map(|(start, hash)| format!("{start}*{hash}"));
+    // Hashes change with the compiler and the dependencies. A name alone finds too much, but still helps.
+    let mut named: Vec<_> = functions.map(|(start, _)| start.to_owned()).collect();
+    named.dedup();
+    for pattern in exact.chain(named) {
+        _ = writeln!(script, "*(.text.{pattern}* .text.unlikely.{pattern}*)");
     }
     // Plain `.text` is the cryptography's assembly.
     script += "*(.text) } } INSERT BEFORE .text;\n";

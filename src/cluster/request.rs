@@ -10,8 +10,9 @@ use kube::client::Body;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, Sleep, timeout};
 
-use super::Cluster;
+use super::{Cluster, Resource};
 use crate::backoff::retry_after;
+use crate::object::{Key, Object, URL_TEXT};
 
 /// For a whole response that is not a list or a watch.
 const SMALL_REQUEST_DEADLINE: Duration = Duration::from_secs(10);
@@ -154,6 +155,16 @@ impl Cluster {
         }
         let timer = Box::pin(tokio::time::sleep(patience));
         Ok(Streamed { cluster: self.clone(), generation, body: answer?, timer, arrived: Vec::new(), end: None })
+    }
+
+    /// Reads one object from the server. A Secret has its real values.
+    pub async fn get(&self, resource: &Resource, key: &Key) -> Result<Option<Object>, ApiError> {
+        let name = percent_encoding::utf8_percent_encode(key.name(), URL_TEXT);
+        let found = match self.fetch(&format!("{}/{name}", resource.path(key.namespace())), "application/json").await {
+            Err(error) if error.code() == Some(404) => return Ok(None),
+            found => Object::from_value(&found?).map_err(|error| ApiError::Malformed(error.to_string()))?,
+        };
+        Ok(Some(found.revealed().clone()))
     }
 
     /// GETs a small document.

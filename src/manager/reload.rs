@@ -9,7 +9,7 @@ use std::{
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// Polling follows symlinks, so it sees a mounted ConfigMap's swap as well as an editor's rename.
-const POLL: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_secs(2);
 /// Half of a file can be a valid file, so a change must have come to rest.
 const SETTLE: Duration = Duration::from_millis(250);
 

@@ -16,12 +16,11 @@ use std::{fmt, sync::Arc};
 pub(crate) use self::{
     feed::{Feed, Update},
     query::Query,
-    selector::{is_dns_name, is_qualified_name},
 };
 pub use self::{
     hub::Sources,
     mirror::Mirror,
-    selector::{FieldSelector, LabelSelector},
+    selector::{FieldSelector, LabelSelector, is_dns_name, is_qualified_name},
 };
 use crate::{
     cluster::{ApiError, ResourceRef},

@@ -95,13 +95,13 @@ fn is_label_name(name: &str) -> bool {
 }
 
 /// Whether `name` is a DNS subdomain, as the names of groups and of most objects are.
-pub(crate) fn is_dns_name(name: &str) -> bool {
+pub fn is_dns_name(name: &str) -> bool {
     let is_part = |part: &str| is_label_name(part) && !part.contains(|c: char| c.is_ascii_uppercase() || c == '_');
     name.len() <= 253 && name.split('.').all(is_part)
 }
 
 /// Whether `key` can be a label key, an annotation key or a finalizer.
-pub(crate) fn is_qualified_name(key: &str) -> bool {
+pub fn is_qualified_name(key: &str) -> bool {
     key.split_once('/').map_or(is_label_name(key), |(prefix, name)| is_dns_name(prefix) && is_label_name(name))
 }
 

@@ -34,7 +34,7 @@ impl Options {
     }
 }
 
-/// How the names of the functions begin that a watcher with these keys calls.
+/// The functions that a watcher with these keys calls.
 async fn called(binary: &Path, cluster: &ControlPlane, top: &str, entry: &str) -> anyhow::Result<BTreeSet<String>> {
     let maps = cluster.configmaps(&cluster.namespace().await);
     let config = format!("{top}watchers:\n  - {{{}, {entry}}}\n", maps.yaml());
@@ -49,11 +49,12 @@ async fn called(binary: &Path, cluster: &ControlPlane, top: &str, entry: &str) -
     run.wait_for("deleted", "live").await;
     run.terminate().await;
     let calls = std::fs::read_to_string(app.path("calls"))?;
-    Ok(calls.lines().filter_map(|line| stable_prefix(line.strip_prefix("fn=")?)).collect())
+    Ok(calls.lines().filter_map(|line| pattern(line.strip_prefix("fn=")?)).collect())
 }
 
-/// A mangled Rust name without what changes from build to build.
-fn stable_prefix(symbol: &str) -> Option<String> {
-    let (name, _hash) = symbol.strip_prefix("_ZN").and(symbol.rsplit_once("17h"))?;
-    Some(name.chars().take(PREFIX_LEN).collect())
+/// The start of a mangled Rust name, a `*`, and its end, which is mostly a hash.
+fn pattern(symbol: &str) -> Option<String> {
+    let symbol = symbol.split('\'').next().filter(|symbol| symbol.starts_with("_ZN") || symbol.starts_with("_R"))?;
+    let (name, end) = symbol.rsplit_once("17h").unwrap_or((symbol, ""));
+    Some(format!("{}*{}", &name[..name.len().min(PREFIX_LEN)], end.get(..8).unwrap_or_default()))
 }

@@ -4,12 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use anyhow::anyhow;
 use parking_lot::Mutex;
-use serde_json::Value;
 
 use crate::{
     Key, Object,
     cluster::{ApiError, Cluster, Resource, ResourceRef},
-    object::URL_TEXT,
 };
 
 /// Cloning is cheap.
@@ -40,13 +38,8 @@ impl Reader {
 
     /// A Secret has its real values.
     pub async fn get(&self, resource: &Resource, key: &Key) -> anyhow::Result<Option<Object>> {
-        let name = percent_encoding::utf8_percent_encode(key.name(), URL_TEXT);
-        let path = format!("{}/{name}", resource.path(key.namespace()));
-        match self.cluster.fetch::<Value>(&path, "application/json").await {
-            Ok(object) => Ok(Some(Object::from_value(&object)?.revealed().clone())),
-            Err(error) if error.code() == Some(404) => Ok(None),
-            Err(error) => Err(self.explain(error).context(format!("cannot get {} {key}", resource.api.kind))),
-        }
+        let found = self.cluster.get(resource, key).await;
+        found.map_err(|error| self.explain(error).context(format!("cannot get {} {key}", resource.api.kind)))
     }
 
     /// A remote server's own words stay out of the status: it has been sent a credential, and could repeat it.

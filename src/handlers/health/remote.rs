@@ -11,7 +11,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::reader::Reader;
-use crate::{Context, Key, cluster::Cluster, object::URL_TEXT};
+use crate::{
+    Key,
+    cluster::{Cluster, ResourceRef},
+};
 
 /// Gardener's, then Cluster API's.
 const USUAL_KEYS: [&str; 2] = ["kubeconfig", "value"];
@@ -23,9 +26,9 @@ pub(super) struct Remotes(Mutex<HashMap<Vec<u8>, (Reader, Instant)>>);
 
 impl Remotes {
     /// The Secret is fetched each time: a watch would need the right to list every Secret.
-    pub async fn connect(&self, context: &Context, secret: &Key, key: Option<&str>) -> anyhow::Result<Reader> {
+    pub async fn connect(&self, local: &Reader, secret: &Key, key: Option<&str>) -> anyhow::Result<Reader> {
         let reader = async {
-            let text = read(context, secret, key).await?;
+            let text = read(local, secret, key).await?;
             if let Some((reader, used)) = self.0.lock().get_mut(&text) {
                 *used = Instant::now();
                 return anyhow::Ok(reader.clone());
@@ -40,10 +43,9 @@ impl Remotes {
     }
 }
 
-async fn read(context: &Context, secret: &Key, key: Option<&str>) -> anyhow::Result<Vec<u8>> {
-    let name = percent_encoding::utf8_percent_encode(secret.name(), URL_TEXT);
-    let path = format!("/api/v1/namespaces/{}/secrets/{name}", secret.namespace().unwrap_or_default());
-    let mut data = context.cluster()?.fetch::<Secret>(&path, "application/json").await?.data.unwrap_or_default();
+async fn read(local: &Reader, secret: &Key, key: Option<&str>) -> anyhow::Result<Vec<u8>> {
+    let found = local.get(&local.resolve(&ResourceRef::new("", "v1", "secrets")).await?, secret).await?;
+    let mut data = found.context("it does not exist")?.parse::<Secret>()?.data.unwrap_or_default();
     let keys = key.as_ref().map_or(&USUAL_KEYS[..], std::slice::from_ref);
     let text = keys.iter().find_map(|key| data.remove(*key));
     Ok(text.with_context(|| format!("it has no key `{}`", keys.join("` or `")))?.0)

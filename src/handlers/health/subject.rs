@@ -43,7 +43,12 @@ impl<'a> Subject<'a> {
         if let Some(kubeconfig) = keys.kubeconfig.as_deref() {
             let home = namespace(kubeconfig.namespace.as_ref())?.context("`kubeconfig` needs a `namespace`")?;
             let secret = key(Some(&home), &kubeconfig.secret.render(scope)?)?;
-            remote = Some(health.remotes.connect(&health.context, &secret, kubeconfig.key.as_deref()).await?);
+            remote = Some(
+                health
+                    .remotes
+                    .connect(health.local.reader(&health.context)?, &secret, kubeconfig.key.as_deref())
+                    .await?,
+            );
         }
         Ok(Self { health, keys, object, scope, remote, namespace: namespace(keys.namespace.as_ref())? })
     }

@@ -33,7 +33,7 @@ async fn checks_read_a_remote_cluster_with_the_secrets_current_credentials() {
     let app = configure(&scene, &format!("every: 200ms, checks: [{}]", checks.join(", ")));
     objects.create("a", json!({})).await;
     let _run = under_generated_rbac(scene.cluster, app.clone()).await.run();
-    wait(objects, "Set", "Unknown", r#"secrets "far" not found"#).await;
+    wait(objects, "Set", "Unknown", "far: it does not exist").await;
     secrets.create("far", secret(&remote, json!({"token": "wrong"}))).await;
     wait(objects, "Set", "Unknown", "the remote API server answered 401").await;
     wait(objects, "Api", "False", "/version answered 401").await;
