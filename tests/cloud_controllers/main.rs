@@ -5,6 +5,8 @@
 mod lifecycle;
 mod manager;
 mod nodes;
+#[path = "../e2e/support/rbac.rs"]
+mod rbac;
 mod routes;
 mod scene;
 mod services;

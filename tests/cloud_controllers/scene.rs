@@ -30,7 +30,7 @@ pub struct Scene {
 }
 
 impl Scene {
-    /// With the file as it is shipped.
+    /// With the file as it is shipped, under exactly the RBAC that is generated for it.
     pub async fn shipped() -> Self {
         static TURN: Mutex<()> = Mutex::const_new(());
         let (_turn, cluster) = (TURN.lock().await, ControlPlane::shared().await);
@@ -45,8 +45,8 @@ impl Scene {
         }
         let cloud = FakeHetzner::start().await;
         cloud.project().slow_actions = true;
-        let app = Crwatcher::new(env!("CARGO_BIN_EXE_crwatcher")).kubeconfig(cluster.kubeconfig());
-        Self { cluster, app: cloud.serve(app).config(FakeHetzner::FILE), cloud, nodes, services, _turn }
+        let app = cloud.serve(Crwatcher::new(env!("CARGO_BIN_EXE_crwatcher"))).config(FakeHetzner::FILE);
+        Self { cluster, app: crate::rbac::under_generated_rbac(cluster, app).await, cloud, nodes, services, _turn }
     }
 
     /// With shorter pauses, and then each text replaced by another.

@@ -3,6 +3,7 @@
 mod commands;
 mod conformance;
 mod crashes;
+mod example;
 mod faults;
 mod guard;
 mod kinds;

@@ -28,6 +28,27 @@ async fn a_gate_holds_the_step_until_the_other_object_is_ready() {
 }
 
 #[tokio::test]
+async fn the_shipped_example_holds_an_upgrade_until_its_job_is_complete() {
+    let mut file: Value =
+        serde_saphyr::from_str(include_str!("../../../examples/lifecycle-hooks/watchers.yaml")).unwrap();
+    let extension = Extension::start(file["lifecycleHooks"]["hooks"].take()).await;
+    let jobs = ControlPlane::shared().await.resource("batch/v1", "Job", "jobs").within(&extension.namespace);
+    let pod = json!({"spec": {"restartPolicy": "Never", "containers": [{"name": "a", "image": "a"}]}});
+    jobs.create("prod-backup", json!({"spec": {"template": pod}})).await;
+    let call = async || extension.call(UPGRADE, "backup-first", json!({"toKubernetesVersion": "v2"})).await;
+    let held = call().await;
+    assert!(matches!(verdict(&held), ("Success", 10, why) if why.starts_with("the upgrade to v2 waits")), "{held}");
+
+    let conditions = ["SuccessCriteriaMet", "Complete"].map(|kind| json!({"type": kind, "status": "True"}));
+    let time = "2025-01-01T00:00:00Z";
+    let status = json!({"conditions": conditions, "startTime": time, "completionTime": time});
+    jobs.patch_status("prod-backup", json!({"status": status})).await;
+    assert_eq!(verdict(&call().await), ("Success", 0, ""));
+    let deletion = extension.call("BeforeClusterDelete", "before-cluster-delete", json!({})).await;
+    assert_eq!(verdict(&deletion), ("Success", 5, ""));
+}
+
+#[tokio::test]
 async fn several_answers_give_the_soonest_retry_and_every_message() {
     let (receiver, answers) = (Receiver::start().await, [(0, ""), (1, "test1"), (5, ""), (4, "test2"), (3, "")]);
     receiver.respond(move |request| {

@@ -61,7 +61,7 @@ async fn the_example_creates_updates_and_deletes() {
     cluster.wait_served(&objects).await;
     let fake = Fake::start().await;
     let app = support::app(example(&[])).await.env("DATABASES_URL", fake.url()).env("DATABASES_TOKEN", TOKEN);
-    let scene = Scene { fake, objects, app };
+    let scene = Scene { fake, objects, app: support::under_generated_rbac(cluster, app).await };
     let Scene { fake, objects, app } = &scene;
     fake.state().stalls = true;
     let _run = app.run();

@@ -86,6 +86,7 @@ async fn the_shipped_example_works() {
     let config = std::fs::read_to_string(format!("{example}watchers.yaml")).unwrap();
     let namespace = maps.namespace.as_deref().unwrap();
     app.set_config(config.replace("default", namespace).replace("./", example));
+    let app = crate::support::under_generated_rbac(testkit::ControlPlane::shared().await, app).await;
     let log = deliver_all(&app).await.stderr;
     assert!(log.contains(&format!("ConfigMap {namespace}/a was added")) && log.contains("added a"), "{log}");
 }
