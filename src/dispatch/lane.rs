@@ -14,7 +14,7 @@ use super::{
     queue::Books,
 };
 use crate::{
-    config::HandlerSpec,
+    config::{HandlerSpec, WatcherSpec},
     event::{Event, EventId, EventType},
     handler::{Failure, HandlerResult, Verdict},
     object::{Key, Packer},
@@ -31,6 +31,9 @@ const MAX_ERROR_LEN: usize = 2000;
 pub(crate) struct Lane {
     pub spec: HandlerSpec,
     pub(super) watcher: Arc<str>,
+    /// The watch has a selector, so one UID can be deleted twice: an object that left it may be found gone when the
+    /// server is asked, and a watch that lags then shows its return and its real end.
+    pub(super) deletes_repeat: bool,
     /// The handler's bit in the ledger's marks.
     pub(super) bit: u32,
     pub(super) backlog: Backlog,
@@ -55,10 +58,17 @@ pub(crate) struct Call {
 }
 
 impl Lane {
-    pub fn new(watcher: Arc<str>, index: usize, spec: HandlerSpec, snapshot: BacklogSnapshot, now: Instant) -> Self {
+    pub fn new(
+        watcher: &WatcherSpec,
+        index: usize,
+        spec: HandlerSpec,
+        snapshot: BacklogSnapshot,
+        now: Instant,
+    ) -> Self {
         let books = Books { reconciles: spec.profile.reconcile, ..Books::default() };
         Self {
-            watcher,
+            watcher: watcher.name.clone(),
+            deletes_repeat: watcher.selection.has_selectors(),
             bit: 1 << index,
             backlog: Backlog::new(books, spec.backlog_limit, snapshot, now),
             own_writes: HashMap::default(),

@@ -174,8 +174,9 @@ impl Lane {
     /// Derived from what happened, so that a restart or another replica gives the same id.
     fn id(&self, kind: EventType, difference: &Difference) -> [u8; 16] {
         let stamp = difference.packed.stamp();
-        // A UID is deleted once, whichever of its states was seen last.
-        let version = if kind == EventType::Deleted && difference.cause != Cause::Filter { 0 } else { stamp.version };
+        // A UID's one delete has one id, whichever of its states was seen last.
+        let is_end = kind == EventType::Deleted && difference.cause != Cause::Filter && !self.deletes_repeat;
+        let version = if is_end { 0 } else { stamp.version };
         let facts = [
             stamp.uid,
             version,

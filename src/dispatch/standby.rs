@@ -73,6 +73,7 @@ impl Lane {
     pub fn take_over(&mut self, marks: &Marks<'_, &Mark>, ids_agree: bool, now: Instant) -> Vec<Key> {
         let is_own_form =
             |step: &Step| step.row.kind == EventType::Added && (step.merged || step.row.cause != Cause::Watch);
+        let deletes_repeat = self.deletes_repeat;
         let mut diverged = self.keys_where(|_| true);
         diverged.retain(|key| {
             let mark = marks.get(part_of(key, marks));
@@ -84,7 +85,8 @@ impl Lane {
                     if may_be_new {
                         step.row.id = EventId::fresh().0;
                     }
-                    may_be_new |= !ids_agree || is_own_form(step);
+                    may_be_new |=
+                        !ids_agree || is_own_form(step) || (deletes_repeat && step.row.kind == EventType::Deleted);
                 }
                 let last = queue.steps.back().filter(|last| is_own_form(last));
                 last.zip(mark).is_some_and(|(last, mark)| !mark.covers(key, last.span.at))

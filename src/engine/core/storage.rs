@@ -49,7 +49,7 @@ impl Core {
         }
         let lanes = spec.handlers.iter().enumerate().map(|(index, handler)| {
             let backlog = backlogs.remove(&handler.name).unwrap_or_default();
-            let mut lane = Lane::new(spec.name.clone(), index, handler.clone(), backlog, now);
+            let mut lane = Lane::new(&spec, index, handler.clone(), backlog, now);
             if stored {
                 lane.expect_commit(1);
             }

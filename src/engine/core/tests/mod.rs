@@ -234,3 +234,23 @@ fn the_promises_hold_through_relists_failures_and_filter_crossings() {
 fn the_promises_hold_through_crashes_and_overflow() {
     play(0..60, true);
 }
+
+#[test]
+fn an_object_that_a_lagging_watch_shows_back_in_its_selector_has_two_deletes_with_two_ids() {
+    let file = YamlFile::new("watchers.yaml", "watchers: [{plural: things, filter: {labels: picked}}]".into()).unwrap();
+    let (spec, now) = (Config::from_file(&file, &Registry::builtin()).unwrap().watchers[0].clone(), Instant::now());
+    let mut core = Core::new(spec, None, false, None, now);
+    core.set_parts([None].into(), now);
+    let (kinds, mut ids) = ([EventType::Added, EventType::Deleted].repeat(2), BTreeSet::new());
+    for (kind, version) in kinds.into_iter().zip(1..) {
+        let metadata = json!({"name": "a", "uid": "same", "resourceVersion": format!("{version}")});
+        let object = Object::from_value(&json!({"metadata": metadata})).unwrap();
+        core.report(&None, Report::Changed(vec![Change { kind, object }]), now);
+        if let Some(question) = core.next_question(1) {
+            core.answer(question, Some(|_| false), now);
+        }
+        let call = core.next_call(0, false, now).unwrap();
+        assert!(call.events[0].kind == kind && ids.insert(call.events[0].id.to_string()), "event {version}");
+        core.finish(0, &call, &[Ok(Outcome::done())], now);
+    }
+}
