@@ -268,5 +268,5 @@ impl Backlog {
 fn stored_step(seq: u64, row: EventRow, now: Instant) -> Step {
     // A deleted object's version may be older than its deletion.
     let span = Span { after: 0, at: if row.closes { u64::MAX } else { row.object.stamp().version } };
-    Step { seq, ..Step::new(row, span, now) }
+    Step { seq, restored: true, ..Step::new(row, span, now) }
 }

@@ -33,13 +33,26 @@ pub(super) struct Step {
     pub merged: bool,
     /// It was merged for its turn, and waits for its commit with no further merging.
     pub sealed: bool,
+    /// Its state comes from the store, so an earlier process may have delivered it.
+    pub restored: bool,
     /// A periodic resync, which yields to all else.
     pub idle: bool,
 }
 
 impl Step {
     pub fn new(row: EventRow, span: Span, now: Instant) -> Self {
-        Self { row, seq: 0, commit: 0, since: now, span, attempted: false, merged: false, sealed: false, idle: false }
+        Self {
+            row,
+            seq: 0,
+            commit: 0,
+            since: now,
+            span,
+            attempted: false,
+            merged: false,
+            sealed: false,
+            restored: false,
+            idle: false,
+        }
     }
 
     /// A visit tells of no change, so it is not stored, and any change replaces it.
@@ -210,6 +223,7 @@ impl Queue {
                 ..next.row
             };
             (step.span.at, step.attempted, step.merged, step.idle) = (next.span.at, false, true, false);
+            step.restored = next.restored;
             books.count(step);
             absorbed = true;
         }
@@ -236,7 +250,9 @@ impl Queue {
         };
         let is_add = first.row.kind == EventType::Added;
         let is_expendable = trouble.parked || (books.reconciles && first.row.kind != EventType::Deleted);
-        let is_stale_add = trouble.failures >= ADD_PATIENCE && self.open_start() == 0;
+        // An add that took on a restored state could repeat that under a new id.
+        let has_news = self.steps.iter().any(|step| !step.restored && !step.is_visit());
+        let is_stale_add = trouble.failures >= ADD_PATIENCE && self.open_start() == 0 && has_news;
         if next.is_visit() {
             // The handler was woken while it failed: the retry is the visit.
             self.remove(1, books);

@@ -254,3 +254,35 @@ fn an_object_that_a_lagging_watch_shows_back_in_its_selector_has_two_deletes_wit
         core.finish(0, &call, &[Ok(Outcome::done())], now);
     }
 }
+
+#[test]
+fn after_a_crash_a_failing_add_keeps_its_id_until_there_is_a_state_that_was_never_sent() {
+    let mut world = World::new(true);
+    let change = |world: &mut World, kind| {
+        let version = (world.server.history.len() + 1).to_string();
+        let metadata = json!({"name": "a", "uid": "a", "resourceVersion": version, "annotations": {"sync": ""}});
+        let object = Object::from_value(&json!({"metadata": metadata})).unwrap();
+        world.server.objects.insert("a", object.clone());
+        world.server.history.push(Change { kind, object });
+        world.watch();
+    };
+    let failed_versions = |world: &mut World| {
+        let attempt = |_| {
+            (0..4).for_each(|_| world.save());
+            world.now += Duration::from_secs(100);
+            world.core.tick(world.now);
+            let call = world.core.next_call(0, false, world.now)?;
+            world.core.finish(0, &call, &[Err(Failure::retry("later"))], world.now);
+            Some(call.events[0].object.stamp().version)
+        };
+        (0..8).filter_map(attempt).collect::<BTreeSet<_>>()
+    };
+    change(&mut world, EventType::Added);
+    change(&mut world, EventType::Updated);
+    (0..4).for_each(|_| world.save());
+    world.crash();
+    world.list(true);
+    assert_eq!(failed_versions(&mut world), [1].into());
+    change(&mut world, EventType::Updated);
+    assert_eq!(failed_versions(&mut world), [3].into());
+}
