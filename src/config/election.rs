@@ -9,7 +9,7 @@ use super::WatcherSpec;
 use crate::{
     handler::Permission,
     settings::{HumanDuration, Invalid},
-    source::is_dns_name,
+    source::{is_dns_label, is_dns_name},
 };
 
 const MIN_RETRY_PERIOD: Duration = Duration::from_millis(10);
@@ -109,7 +109,7 @@ impl LeaderElection {
 
     pub(super) fn validate(&self) -> Result<(), Invalid> {
         check_lease_name("name", &self.name)?;
-        if let Some(namespace) = self.namespace.as_deref().filter(|name| !is_dns_name(name) || name.contains('.')) {
+        if let Some(namespace) = self.namespace.as_deref().filter(|name| !is_dns_label(name)) {
             return Err(Invalid::at("namespace", format!("`{namespace}` is not a namespace's name")));
         }
         let [lease, renew, retry] = [self.lease_duration.0, self.renew_deadline.0, self.retry_period.0];

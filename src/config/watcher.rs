@@ -211,7 +211,7 @@ impl WatcherEntry {
                 ));
             }
         };
-        match names.iter().find(|name| name.contains('.') || !is_dns_name(name)) {
+        match names.iter().find(|name| !crate::source::is_dns_label(name)) {
             Some(name) => {
                 Err(Invalid::at(key, format!("`{name}` is not a namespace's name; omit the key to watch all")))
             }

@@ -25,7 +25,7 @@ mod target;
 
 pub use self::{
     create_or_update::{Operation, create_or_update},
-    merge::{merge, merge_patch},
+    merge::{drop_nulls, merge, merge_patch},
     recorder::Recorder,
     request::{is_conflict, is_namespace_terminating, status_code},
     resolve::{ReconcileEvent, Reconciler},

@@ -20,7 +20,7 @@ pub(crate) use self::{
 pub use self::{
     hub::Sources,
     mirror::Mirror,
-    selector::{FieldSelector, LabelSelector, is_dns_name, is_qualified_name},
+    selector::{FieldSelector, LabelSelector, is_dns_label, is_dns_name, is_qualified_name},
 };
 use crate::{
     cluster::{ApiError, ResourceRef},

@@ -100,6 +100,11 @@ pub fn is_dns_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_part)
 }
 
+/// Whether `name` is a DNS name with no dots, as a namespace's is.
+pub fn is_dns_label(name: &str) -> bool {
+    !name.contains('.') && is_dns_name(name)
+}
+
 /// Whether `key` can be a label key, an annotation key or a finalizer.
 pub fn is_qualified_name(key: &str) -> bool {
     key.split_once('/').map_or(is_label_name(key), |(prefix, name)| is_dns_name(prefix) && is_label_name(name))

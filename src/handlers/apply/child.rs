@@ -11,7 +11,7 @@ use super::{
     kind::{Kind, group_of},
     mark,
 };
-use crate::{Key, Object, transport::excerpt};
+use crate::{Key, Object, reconcile::drop_nulls, source::is_dns_label, transport::excerpt};
 
 pub(super) const MAX_CHILDREN: usize = 10_000;
 const MAX_NAME: usize = 253;
@@ -92,7 +92,7 @@ impl<'a> Wanted<'a> {
                 _ if !is_namespaced(at)? => None,
                 (Some(fixed), _) => Some(fixed),
                 (_, "") => Some(home.with_context(|| format!("{kind} {} needs a namespace", quote(name)))?),
-                (_, given) if Some(given) == home || (is_namespace_name(given) && settings.allows_namespace(given)) => {
+                (_, given) if Some(given) == home || (is_dns_label(given) && settings.allows_namespace(given)) => {
                     Some(given)
                 }
                 (_, given) => {
@@ -139,21 +139,6 @@ fn tidy(manifest: &mut Value, id: &Id) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        Value::Object(fields) => fields.retain(|_, field| {
-            drop_nulls(field);
-            !field.is_null()
-        }),
-        _ => {}
-    }
-}
-
-pub(super) fn is_namespace_name(name: &str) -> bool {
-    !name.contains('.') && crate::source::is_dns_name(name)
 }
 
 pub(super) fn without_managed_fields(object: &Object) -> serde_json::Result<Value> {

@@ -159,7 +159,7 @@ impl HandlerConfig for ApplyConfig {
                 return Err(Invalid::new(format!("{kind} is used as both {first} and {second}; choose one")));
             }
         }
-        match self.0.allow_namespaces.iter().find(|name| *name != ANY && !child::is_namespace_name(name)) {
+        match self.0.allow_namespaces.iter().find(|name| *name != ANY && !crate::source::is_dns_label(name)) {
             Some(name) => {
                 Err(Invalid::at("allowNamespaces", format!("`{name}` is neither a namespace's name nor `*`")))
             }

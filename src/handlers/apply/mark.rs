@@ -136,7 +136,7 @@ impl Owner {
         let record = parent.annotation(&self.record_key()).unwrap_or_default();
         let place = |text: &str| {
             let [api_version, kind, namespace] = Vec::from_iter(text.split(':')).try_into().ok()?;
-            let is_valid = namespace.is_empty() || super::child::is_namespace_name(namespace);
+            let is_valid = namespace.is_empty() || crate::source::is_dns_label(namespace);
             let namespace = (!namespace.is_empty()).then(|| namespace.into());
             is_valid.then(|| Place { api_version: api_version.into(), kind: kind.into(), namespace })
         };

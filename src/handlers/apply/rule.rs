@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
 use super::{
-    child::{MAX_CHILDREN, Rendered, is_namespace_name},
+    child::{MAX_CHILDREN, Rendered},
     kind::Kind,
     mark::rule_digest,
 };
@@ -17,7 +17,7 @@ use crate::{
     cluster::ResourceRef,
     expr::{Expr, Scope, Template, ValueTemplate, Variables},
     settings::Invalid,
-    source::{LabelSelector, Selection},
+    source::{LabelSelector, Selection, is_dns_label},
 };
 
 const NAMESPACE: [&str; 2] = ["metadata", "namespace"];
@@ -140,7 +140,7 @@ impl Rule {
         }
         match text(&NAMESPACE).map(Template::literal) {
             Some(_) if for_each_namespace.is_some() => Err("`forEachNamespace` sets the namespace; leave it out"),
-            Some(Some(name)) if !is_namespace_name(name) => Err("that is not a namespace's name"),
+            Some(Some(name)) if !is_dns_label(name) => Err("that is not a namespace's name"),
             _ => Ok(()),
         }
         .map_err(|cause| Invalid::at("namespace", cause).under("metadata"))?;

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     handler::{Environment, Permission, Section},
     settings::Invalid,
-    source::Namespaces,
+    source::{Namespaces, is_dns_label},
     transport::server::{Server, ServerTls},
 };
 
@@ -119,8 +119,4 @@ impl Section for LifecycleHooks {
         server.serve(extension.router(&self.hooks), CancellationToken::new()).await;
         Ok(())
     }
-}
-
-fn is_dns_label(name: &str) -> bool {
-    crate::source::is_dns_name(name) && name.len() <= 63 && !name.contains('.')
 }

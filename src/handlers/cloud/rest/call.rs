@@ -13,6 +13,7 @@ use super::{
 use crate::{
     expr::Scope,
     handlers::cloud::{ProviderError, ProviderResult},
+    reconcile::drop_nulls,
     settings::{Invalid, from_value},
     transport::http::{Headers, HttpMethod, Url},
 };
@@ -109,17 +110,6 @@ impl Call {
         let mut body = self.body.as_ref().map(|body| body.render(scope)).transpose().map_err(unsendable)?;
         body.iter_mut().for_each(drop_nulls);
         Ok(body)
-    }
-}
-
-pub(super) fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(map) => {
-            map.retain(|_, value| !value.is_null());
-            map.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
     }
 }
 

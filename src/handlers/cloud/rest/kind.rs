@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::{
     api::Api,
-    call::{Call, Role, Steps, drop_nulls},
+    call::{Call, Role, Steps},
     collection::{Collection, Entry, Reads},
     tags,
     variables::{Expr, ValueTemplate, Variables, holds, optional_word, unreadable},
@@ -21,6 +21,7 @@ use crate::{
     handlers::cloud::{
         Consistency, Listed, Mark, Observed, Owner, Phase, ProviderError, ProviderResult, Request, Resources, Wanted,
     },
+    reconcile::drop_nulls,
     reconcile::merge_patch,
     settings::{HumanDuration, Invalid},
     transport::{excerpt, http::HttpMethod},
