@@ -1,6 +1,11 @@
 //! Each parent's children, as the watches and our own writes have shown them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use tokio::sync::Mutex;
 
 use super::child::Id;
 use crate::{Key, Object, cluster::Resource};
@@ -25,6 +30,10 @@ struct Family {
     writes: BTreeMap<Id, Write>,
     /// Orphans that wait for `confirm`.
     held: Children,
+    /// A survey has begun since `held` was set, and may find that some are wanted again.
+    is_held_in_doubt: bool,
+    /// Keeps a survey and a confirmation from overlapping.
+    turn: Option<Arc<Mutex<()>>>,
     /// What the last visit could not do.
     problem: Option<String>,
 }
@@ -111,17 +120,25 @@ impl Families {
         })
     }
 
-    /// Takes the parent's orphans, since it may want them again, and forgets the writes of a visit that timed out.
+    /// What to lock before the parent's orphans are judged or deleted. `None` if it has none.
+    pub fn turn(&mut self, parent: &Key) -> Option<Arc<Mutex<()>>> {
+        let family = self.0.get_mut(parent).filter(|family| !family.held.is_empty())?;
+        Some(family.turn.get_or_insert_default().clone())
+    }
+
+    /// Returns the parent's orphans, which are in doubt until the next [`hold`](Self::hold). Forgets the writes of a
+    /// visit that timed out.
     pub fn begin_visit(&mut self, parent: &Key) -> Children {
         self.edit(parent, |family| {
             family.writes.retain(|_, write| matches!(write, Write::Answered(_)));
-            std::mem::take(&mut family.held)
+            family.is_held_in_doubt = true;
+            family.held.clone()
         })
     }
 
     /// Replaces the parent's orphans.
     pub fn hold(&mut self, parent: &Key, orphans: Children) {
-        self.edit(parent, |family| family.held = orphans);
+        self.edit(parent, |family| (family.held, family.is_held_in_doubt) = (orphans, false));
     }
 
     pub fn release(&mut self, parent: &Key, id: &Id) -> Option<Child> {
@@ -136,8 +153,10 @@ impl Families {
         all
     }
 
-    pub fn orphan(&self, parent: &Key, id: &Id) -> Option<Child> {
-        self.0.get(parent)?.held.get(id).cloned()
+    /// `None` while they are in doubt.
+    pub fn orphans(&self, parent: &Key) -> Option<Children> {
+        let Some(family) = self.0.get(parent) else { return Some(Children::new()) };
+        (!family.is_held_in_doubt || family.held.is_empty()).then(|| family.held.clone())
     }
 
     /// Returns whether this differs from the parent's last problem.

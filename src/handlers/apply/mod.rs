@@ -31,6 +31,7 @@ use crate::{
 
 /// For the children of one parent.
 const PARALLEL_REQUESTS: usize = 8;
+const PROBLEMS_SHOWN: usize = 5;
 
 /// The `apply` handler.
 pub struct Apply {
@@ -163,15 +164,34 @@ impl Handler for Apply {
     }
 
     async fn confirm(&self) -> anyhow::Result<usize> {
-        let (held, mut deleted) = (self.watches.families().held(), 0);
-        for (parent, id) in held {
-            // Its parent may have come to want it again while others were deleted.
-            let Some(orphan) = self.watches.families().orphan(&parent, &id) else { continue };
-            self.delete(&id, &orphan).await?;
-            self.watches.families().release(&parent, &id);
-            self.context.wake(&parent);
-            deleted += 1;
+        let held = self.watches.families().held();
+        let (mut deleted, mut failures) = (0, Vec::new());
+        for siblings in held.chunk_by(|(a, _), (b, _)| a == b) {
+            let parent = &siblings[0].0;
+            let _turn = self.watches.turn(parent).await;
+            let Some(orphans) = self.watches.families().orphans(parent) else {
+                failures.push(format!("{parent} is failing, and may want its orphans again"));
+                continue;
+            };
+            // The parent may have come to want some again, or to have others, since they were listed.
+            for (id, orphan) in siblings.iter().filter_map(|(_, id)| orphans.get_key_value(id)) {
+                match self.delete(id, orphan).await {
+                    Ok(()) => {
+                        self.watches.families().release(parent, id);
+                        deleted += 1;
+                    }
+                    Err(error) => failures.push(format!("{error:#}")),
+                }
+            }
+            self.context.wake(parent);
         }
+        anyhow::ensure!(failures.is_empty(), "deleted {deleted} orphans, but {}", in_brief(failures));
         Ok(deleted)
     }
+}
+
+fn in_brief(mut problems: Vec<String>) -> String {
+    let more = problems.split_off(problems.len().min(PROBLEMS_SHOWN)).len();
+    problems.extend((more > 0).then(|| format!("and {more} more")));
+    problems.join("; ")
 }

@@ -10,6 +10,7 @@ use super::{
     Apply, PARALLEL_REQUESTS,
     child::{Id, Wanted, without_managed_fields, without_secret_values},
     families::{Child, Children},
+    in_brief,
     mark::{Place, refers_to},
     survey::{Need, Survey, is_beyond_collector},
 };
@@ -21,11 +22,11 @@ use crate::{
 
 /// What the garbage collector puts on an object that is deleted with `--cascade=orphan`.
 const KEEP_DEPENDENTS: &str = "orphan";
-const PROBLEMS_SHOWN: usize = 5;
 
 impl Apply {
     pub(super) async fn visit(&self, event: &Event, target: &mut Target) -> HandlerResult {
         let (parent, recorded) = (&event.object, self.owner.places(target.object()));
+        let turn = self.watches.turn(parent.key()).await;
         let held_before = self.watches.families().begin_visit(parent.key());
         let Survey { wanted, mut unwanted, orphans, places, needs_finalizer, mut outcome } =
             self.survey(event, &recorded).await?;
@@ -33,6 +34,7 @@ impl Apply {
             tracing::warn!(object = %parent.key(), "{id} is an orphan; `crwatcher confirm` deletes it");
         }
         self.watches.families().hold(parent.key(), orphans);
+        drop(turn);
         if !self.prepare(target, &places, needs_finalizer).await? {
             return Ok(Outcome::done());
         }
@@ -66,9 +68,7 @@ impl Apply {
         if problems.is_empty() {
             return Ok(outcome);
         }
-        let more = problems.split_off(problems.len().min(PROBLEMS_SHOWN)).len();
-        problems.extend((more > 0).then(|| format!("and {more} more")));
-        Err(Failure::retry(problems.join("; ")))
+        Err(Failure::retry(in_brief(problems)))
     }
 
     /// Writes to the parent what must be there before any child is. Returns false if it is too late for children.

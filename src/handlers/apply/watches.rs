@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Context as _;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, OwnedMutexGuard};
 
 use super::{
     child::Wanted,
@@ -84,6 +84,12 @@ impl Watches {
 
     pub fn families(&self) -> MutexGuard<'_, Families> {
         self.families.lock()
+    }
+
+    /// Waits until nothing else is judging or deleting the parent's orphans.
+    pub async fn turn(&self, parent: &Key) -> Option<OwnedMutexGuard<()>> {
+        let turn = self.families().turn(parent)?;
+        Some(turn.lock_owned().await)
     }
 
     /// Waits until all children are known. A kind that the server lacks has none.

@@ -1,10 +1,12 @@
 //! What an edit of the config, or leaving the filter, leaves behind.
 
 use serde_json::json;
-use testkit::eventually;
+use testkit::{Fault, Gate, Process, eventually};
 
 use super::{Scene, configmap, names, size, wait_names};
 use crate::support::watcher;
+
+const SECRET: &str = "{apiVersion: v1, kind: Secret, metadata: {name: '${object.metadata.name}-secret'}}";
 
 fn configure(scene: &Scene, filter: &str, objects: &[&str]) {
     let keys = format!("filter: {{expr: '{filter}'}}, handlers: [{{type: apply, objects: [{}]}}]", objects.join(", "));
@@ -33,9 +35,8 @@ async fn confirm(scene: &Scene) {
 async fn what_an_edit_orphans_waits_for_confirm_across_restarts() {
     let scene = Scene::new().await;
     let secrets = scene.cluster.secrets(&scene.namespace);
-    let secret = "{apiVersion: v1, kind: Secret, metadata: {name: '${object.metadata.name}-secret'}}";
     let conditional = configmap("-big", "when: object.spec.size > 5,");
-    configure(&scene, "true", &[&configmap("-old", ""), secret, &conditional]);
+    configure(&scene, "true", &[&configmap("-old", ""), SECRET, &conditional]);
     scene.parents.create("a", size(9)).await;
     scene.once().await;
 
@@ -57,11 +58,59 @@ async fn what_an_edit_orphans_waits_for_confirm_across_restarts() {
     scene.parents.wait("a", |parent| !parent["metadata"]["annotations"].to_string().contains("Secret")).await;
 
     // The same for a reload, which leaves no child of the old kind in sight.
-    configure(&scene, "true", &[secret]);
+    configure(&scene, "true", &[SECRET]);
     secrets.wait("a-secret", |_| true).await;
     wait_held(&scene, &["a-new"]).await;
     confirm(&scene).await;
     wait_names(&scene.maps, &[]).await;
+}
+
+/// Runs with one parent, `a`, whose two orphans are of a kind that is watched and of one that is not.
+async fn run_with_orphans(scene: &Scene) -> Process {
+    configure(scene, "true", &[&configmap("-old", ""), SECRET]);
+    scene.parents.create("a", size(1)).await;
+    scene.once().await;
+    configure(scene, "true", &[&configmap("-new", "when: 1 / object.spec.size >= 0,")]);
+    let run = scene.app.run();
+    wait_held(scene, &["a-old", "a-secret"]).await;
+    run
+}
+
+#[tokio::test]
+async fn a_confirm_during_a_visit_deletes_every_orphan() {
+    let scene = Scene::new().await;
+    let _run = run_with_orphans(&scene).await;
+    let gate = Gate::new();
+    scene
+        .proxy
+        .inject(|request| request.is_list() && request.plural() == Some("secrets"), Fault::HoldResponse(gate.clone()));
+    scene.parents.patch("a", size(2)).await;
+    gate.wait_arrivals(1).await;
+    let listed = scene.app.output(&["confirm", "--dry-run"]).await.stdout;
+    assert_eq!(listed.matches("made for").count(), 2, "{listed}");
+
+    let confirming = scene.app.spawn(&["confirm"]);
+    gate.open();
+    let output = confirming.output().await;
+    assert!(output.stdout.ends_with("Confirmed: 2.\n"), "{}{}", output.stdout, output.stderr);
+    assert_eq!(scene.maps.try_get("a-old").await, None);
+    assert_eq!(scene.cluster.secrets(&scene.namespace).try_get("a-secret").await, None);
+}
+
+#[tokio::test]
+async fn orphans_stay_while_their_parent_fails_to_render() {
+    let scene = Scene::new().await;
+    let _run = run_with_orphans(&scene).await;
+    scene.parents.patch("a", size(0)).await;
+    scene.event("division by zero").await;
+    let output = scene.app.output(&["confirm"]).await;
+    assert!(output.code != 0 && output.stderr.contains("may want its orphans again"), "{}", output.stderr);
+    assert!(scene.maps.try_get("a-old").await.is_some());
+
+    scene.parents.patch("a", size(2)).await;
+    scene.maps.wait("a-new", |child| child["data"]["size"] == "2").await;
+    confirm(&scene).await;
+    assert_eq!(names(&scene.maps).await, ["a-new"]);
 }
 
 #[tokio::test]
