@@ -21,6 +21,8 @@ const WATCH_SECONDS: std::ops::Range<u64> = 22..28;
 const OVERDUE: Duration = Duration::from_secs(5);
 /// A watch that lasted this long was working, however it ended.
 const SETTLED: Duration = Duration::from_secs(3);
+/// No restore is this quick. A longer gap may hide one, if something held our request until the server was back.
+const HARMLESS_GAP: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets entries that start together share their first list.
 const GATHER: Duration = Duration::from_millis(5);
@@ -37,6 +39,8 @@ pub(super) struct Watch {
     /// Where to watch from. `None`: everyone needs a list.
     position: Option<String>,
     doubt: Doubt,
+    /// When `position` was last known to be in the server's history.
+    vouched: Instant,
     polls: bool,
     failures: u32,
 }
@@ -70,6 +74,7 @@ impl Watch {
             members: Vec::new(),
             position: None,
             doubt: Doubt::None,
+            vouched: Instant::now(),
             polls,
             failures: 0,
         }
@@ -174,13 +179,17 @@ impl Watch {
         }
         if self.position.is_none() {
             self.polls |= version.is_empty();
-            (self.position, self.doubt) = (Some(version), Doubt::None);
+            (self.position, self.doubt, self.vouched) = (Some(version), Doubt::None, Instant::now());
         }
         Ok(())
     }
 
     async fn watch(&mut self, mut position: String) -> Result<(), ApiError> {
-        if self.doubt != Doubt::None {
+        let seconds = if self.doubt == Doubt::Away { 1 } else { fastrand::u64(WATCH_SECONDS) };
+        let mut response = self.query.watch(&self.cluster, &position, seconds).await?;
+        let opened = Instant::now();
+        // A watch from a version that the server has yet to reach is accepted, and stays silent.
+        if self.doubt != Doubt::None || opened - self.vouched > HARMLESS_GAP {
             let theirs = self.query.server_version(&self.cluster).await?;
             if matches!((theirs.parse::<u64>(), position.parse::<u64>()), (Ok(theirs), Ok(ours)) if theirs < ours) {
                 tracing::warn!(resource = %self.query.resource.reference(), "the server's history went back; listing again");
@@ -188,9 +197,6 @@ impl Watch {
                 return Ok(());
             }
         }
-        let seconds = if self.doubt == Doubt::Away { 1 } else { fastrand::u64(WATCH_SECONDS) };
-        let mut response = self.query.watch(&self.cluster, &position, seconds).await?;
-        let opened = Instant::now();
         let due = opened + Duration::from_secs(seconds);
         let (mut frames, mut spoke, mut settled) = (Frames::default(), false, false);
         let mut settling = std::pin::pin!(sleep(SETTLED));
@@ -206,6 +212,7 @@ impl Watch {
                 }
                 Some(subscriber) = self.joiners.recv() => {
                     self.join(subscriber);
+                    self.vouched = due.min(Instant::now());
                     return Ok(());
                 }
             };
@@ -233,6 +240,7 @@ impl Watch {
             }
         }
 
+        self.vouched = due.min(Instant::now());
         let on_time = Instant::now() + Duration::from_millis(500) >= due;
         if !on_time && !spoke && opened.elapsed() < SETTLED {
             return Err(ApiError::Cut("the watch ended as soon as it began".into()));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt as _, stream};
 use serde_json::json;
-use testkit::{ControlPlane, Crd, Credential, Fault, Process, Proxy, Receiver, Reply, Request, Resource};
+use testkit::{ControlPlane, Crd, Credential, Fault, Gate, Process, Proxy, Receiver, Reply, Request, Resource};
 
 use crate::support::{app, configmaps, data, sorted_story, story, watcher};
 
@@ -109,6 +109,20 @@ async fn w4_and_w6_a_real_restart_and_a_real_restore_are_noticed() {
     assert_eq!(sorted_story(events.clone()), ["updated a list", "deleted b list"]);
     assert!(events.iter().any(|event| event["old"]["data"]["n"] == "59" && event["object"]["data"]["n"] == "1"));
     assert_eq!(rest_of(&run, 5, &maps).await, [] as [serde_json::Value; 0]);
+
+    // A load balancer may hold a request through a restore, and then none ever fails.
+    let gate = Gate::new();
+    proxy.partition();
+    for n in 60..120 {
+        maps.patch("a", data(n)).await;
+    }
+    proxy.inject_times(1, Request::is_watch, Fault::status(410));
+    proxy.inject_times(1, Request::is_watch, Fault::HoldRequest(gate.clone()));
+    proxy.accept_new();
+    gate.wait_arrivals(1).await;
+    cluster.restore(&snapshot).await;
+    gate.open();
+    run.wait_event(|event| event["old"]["data"]["n"] == "119" && event["object"]["data"]["n"] == "1").await;
 }
 
 #[tokio::test]
@@ -246,7 +260,7 @@ async fn w16_retry_after_is_honoured_and_the_position_kept() {
     let watches = proxy.wait_requests(4, Request::is_watch).await;
     assert!(watches[1..].windows(2).all(|pair| pair[1].at - pair[0].at >= Duration::from_secs(2)));
     assert_eq!(watches[3].param("resourceVersion"), watches[1].param("resourceVersion"));
-    assert_eq!(proxy.count(|request| request.param("limit").as_deref() == Some("500")), 1);
+    assert_eq!(proxy.count(Request::is_full_list), 1);
     maps.create("a", data(1)).await;
     assert_eq!(story(&run.wait_events(1).await), ["added a watch"]);
 }
@@ -267,9 +281,8 @@ async fn an_answer_that_is_no_list_deletes_nothing_and_is_not_logged() {
     let maps = configmaps().await;
     maps.create("a", data(1)).await;
     let (proxy, run) = watching(&maps, "").await;
-    let is_whole_list = |request: &Request| request.param("limit").as_deref() == Some("500");
     let bodies = ["{}", r#"{"items":[{"data":{"k":"hunter2"}}]}"#, r#"{"items":[{"data":"hunter2""#];
-    let rules = bodies.map(|body| proxy.inject_times(1, is_whole_list, Reply::ok().body(body)));
+    let rules = bodies.map(|body| proxy.inject_times(1, Request::is_full_list, Reply::ok().body(body)));
     behind_a_410(&proxy, Fault::status(410), async {}).await;
     rules[2].wait_hits(1).await;
     assert_eq!(story(&rest_of(&run, 0, &maps).await), ["added a list"]);

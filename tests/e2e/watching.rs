@@ -124,7 +124,7 @@ async fn resync_comes_from_memory_with_fresh_ids_and_bypasses_changes() {
     assert_eq!(story(&events[..3]), ["added a list", "updated a resync", "updated a resync"]);
     assert_eq!(events[1]["old"], events[1]["object"]);
     assert_ne!(events[1]["id"], events[2]["id"]);
-    assert_eq!(proxy.count(Request::is_list), 1);
+    assert_eq!(proxy.count(Request::is_full_list), 1);
 }
 
 #[tokio::test]
@@ -156,7 +156,7 @@ async fn equal_queries_share_a_watch_and_each_entry_keeps_its_own_shape() {
     let kinds: std::collections::HashSet<_> =
         first_watches.iter().map(|watch| watch.header("accept").map(str::to_owned)).collect();
     assert_eq!(
-        (proxy.count(Request::is_list), kinds.len()),
+        (proxy.count(Request::is_full_list), kinds.len()),
         (2, 2),
         "one watch for whole objects, and one for metadata"
     );

@@ -68,6 +68,11 @@ impl Request {
         self.method == Method::GET && self.resource_segments().len() == 1 && !self.is_watch()
     }
 
+    /// A page of a list that is read for its objects, and not just for the server's resourceVersion.
+    pub fn is_full_list(&self) -> bool {
+        self.is_list() && self.param("limit").is_some_and(|limit| limit != "1")
+    }
+
     /// A Kubernetes read of one object.
     pub fn is_get(&self) -> bool {
         self.method == Method::GET && self.resource_segments().len() > 1
