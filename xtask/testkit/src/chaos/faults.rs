@@ -115,7 +115,7 @@ impl<'a> Faults<'a> {
                     move |request| is_watched(request) && request.is_watch(),
                     Fault::status(410),
                 );
-                let is_full_list = move |request: &Request| is_watched(request) && request.query.contains("limit=500");
+                let is_full_list = move |request: &Request| is_watched(request) && request.is_full_list();
                 member.proxy.inject_times(with_broken_list.into(), is_full_list, Fault::HalfBodyThenCut);
             }
             Kind::Partition => member.proxy.partition(),

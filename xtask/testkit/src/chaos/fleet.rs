@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Plan;
 use super::world::{ALL, PICKED};
@@ -85,10 +85,18 @@ impl Fleet {
     pub async fn warm_up(&self, ordinal: usize) {
         let is_warm = async || {
             let replicas = self.members.iter().skip(ordinal % self.shards).step_by(self.shards);
-            let since = replicas.map(Member::watching_since).collect::<Option<Vec<_>>>()?.into_iter().max();
-            let marks = marks(&self.leases.try_get(&self.lease_of(ordinal)).await?);
-            let is_past = marks.iter().all(|mark| mark["version"].as_u64() >= since && mark["except"].is_null());
-            (marks.len() == 2 && is_past).then_some(())
+            let since: Vec<_> = replicas.map(Member::watching_since).collect();
+            let marks = marks(&self.leases.try_get(&self.lease_of(ordinal)).await.unwrap_or_default());
+            let is_past = |mark: &Value| {
+                mark["except"].is_null()
+                    && since.iter().all(|since| since.is_some() && mark["version"].as_u64() >= *since)
+            };
+            anyhow::ensure!(
+                marks.len() == 2 && marks.iter().all(is_past),
+                "watching since {since:?}; {}",
+                json!(marks)
+            );
+            Ok(())
         };
         if self.has_standbys() {
             eventually("the standbys to be warm", is_warm).await;
@@ -135,7 +143,7 @@ impl Member {
             let is_ours = |request: &&Request| {
                 request.plural() == Some("configmaps")
                     && request.param("labelSelector").is_some() == is_picked
-                    && (request.is_watch() || request.param("limit").is_some_and(|limit| limit != "1"))
+                    && (request.is_watch() || request.is_full_list())
             };
             // A watch of one second is followed by a list.
             let is_lasting = |watch: &&Request| watch.param("timeoutSeconds").is_some_and(|seconds| seconds != "1");

@@ -99,7 +99,7 @@ pub async fn run(cluster: &ControlPlane, plan: &Plan) -> Verdict {
     let injecting = async {
         for number in 0..plan.faults {
             workload.reach(plan.changes * number / plan.faults).await;
-            faults.inject(&mut fleet).await;
+            workload.giving_way_to(faults.inject(&mut fleet)).await;
         }
         workload.reach(plan.changes).await;
     };

@@ -1,11 +1,12 @@
 //! Creates, updates, deletes and re-creates ConfigMaps.
 
 use std::cell::Cell;
+use std::pin::pin;
 use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::json;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use super::world::PICKED;
 use crate::{Api, Resource};
@@ -13,6 +14,7 @@ use crate::{Api, Resource};
 const WRITERS: u64 = 8;
 /// For each writer. Together they stay below what the local etcd takes.
 const PAUSE: Duration = Duration::from_millis(32);
+const FULL_PACE_FOR: Duration = Duration::from_secs(10);
 const NAMES_IN_PLAY: usize = 8;
 /// One change in this many is a name's last, so that no later event can cover up for a lost one.
 const RETIRE_EVERY: u32 = 15;
@@ -21,12 +23,13 @@ pub(super) struct Workload {
     api: Api,
     maps: Resource,
     done: Cell<usize>,
+    is_eased: Cell<bool>,
     is_over: Cell<bool>,
 }
 
 impl Workload {
     pub fn new(api: Api, maps: Resource) -> Self {
-        Self { api, maps, done: Cell::new(0), is_over: Cell::new(false) }
+        Self { api, maps, done: Cell::new(0), is_eased: Cell::new(false), is_over: Cell::new(false) }
     }
 
     pub fn done(&self) -> usize {
@@ -36,6 +39,17 @@ impl Workload {
     pub async fn reach(&self, changes: usize) {
         while self.done() < changes {
             sleep(PAUSE).await;
+        }
+    }
+
+    /// Slows down if `work` takes long. It may be waiting for a leader to catch up, which on a busy machine can be
+    /// slower than the writers.
+    pub async fn giving_way_to(&self, work: impl Future<Output = ()>) {
+        let mut work = pin!(work);
+        if timeout(FULL_PACE_FOR, &mut work).await.is_err() {
+            self.is_eased.set(true);
+            work.await;
+            self.is_eased.set(false);
         }
     }
 
@@ -56,6 +70,9 @@ impl Workload {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         while !self.is_over.get() {
             ticks.tick().await;
+            if self.is_eased.get() {
+                sleep(20 * PAUSE).await;
+            }
             let slot = random.choice(&mut in_play).expect("names in play");
             let (name, exists) = slot;
             let methods: &[_] = match random.u8(..10) {
