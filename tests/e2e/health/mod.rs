@@ -90,7 +90,8 @@ async fn checks_run_together_and_each_period_and_write_only_changes() {
         }
     });
     let probe = |path| format!("{{condition: Up, timeout: 2m, codes: [DOWN], http: '{}/{path}'}}", receiver.url());
-    let checks = [probe("one"), probe("${object.metadata.name}"), "{condition: D, deployment: d}".into()].join(", ");
+    let checks = [probe("one"), probe("${object.metadata.name}"), "{condition: D, timeout: 2m, deployment: d}".into()]
+        .join(", ");
     scene.parents.create("a", json!({})).await;
     configure(&scene, &format!("every: 100ms, checks: [{checks}]"));
     let _run = scene.app.run();

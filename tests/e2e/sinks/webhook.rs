@@ -63,9 +63,8 @@ async fn an_objects_text_stays_text_in_url_headers_and_body() {
         "body": {"text": "${event.type}: ${object.data.text}"},
     });
     let run = watching(&maps, json!([handler])).await.run();
-    run.wait_synced().await;
     run.wait_logs("parked", 2).await;
-    let [request] = &receiver.requests()[..] else { panic!("expected one request") };
+    let [request] = &receiver.wait_requests(1, |_| true).await[..] else { panic!("expected one request") };
     assert_eq!(request.method, "PUT");
     assert_eq!(request.target(), "/things/..%2Fa%3Fb%23%22c%22%2C%20%22admin%22%3A%20true");
     assert_eq!((request.header("x-text"), request.header("x-version")), (Some(text), Some("2")));
