@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{Answer, Call, CallVariables, Hook, Responder, path_segment};
 use crate::{
-    Object,
+    Key, Object,
     cluster::ResourceRef,
     expr::{Expr, Template, Variables},
     handler::Permission,
@@ -112,9 +112,8 @@ impl Other {
         let given = self.namespace.as_ref().map(|namespace| namespace.render(&call.scope())).transpose()?;
         let namespace =
             || path_segment(given.as_deref().or(call.object.namespace()).context("`other` needs a `namespace`")?);
-        let api = resource.api(cluster.client(), resource.namespaced.then(namespace).transpose()?);
-        let found =
-            api.get_opt(path_segment(name)?).await.with_context(|| format!("cannot get {} {name}", self.plural))?;
-        found.map(|object| Object::from_value(&serde_json::to_value(object)?)).transpose()
+        let key = Key::new(resource.namespaced.then(namespace).transpose()?, path_segment(name)?);
+        let found = cluster.get(&resource, &key).await.with_context(|| format!("cannot get {} {name}", self.plural))?;
+        found.map(|revealed| Object::from_value(&revealed.parse()?)).transpose()
     }
 }

@@ -28,6 +28,17 @@ async fn a_gate_holds_the_step_until_the_other_object_is_ready() {
 }
 
 #[tokio::test]
+async fn a_gate_sees_a_secret_masked() {
+    let other = json!({"plural": "secrets", "name": "a"});
+    let gate = json!({"type": "gate", "other": other, "expr": "false", "message": "${other.data.key}"});
+    let extension = Extension::start(json!([{"name": "key", "hook": UPGRADE, "responder": gate}])).await;
+    let secrets = ControlPlane::shared().await.secrets(&extension.namespace);
+    secrets.create("a", json!({"stringData": {"key": "hunter2"}})).await;
+    let answer = extension.call(UPGRADE, "key", json!({})).await;
+    assert!(verdict(&answer).2.starts_with("masked//"), "{answer}");
+}
+
+#[tokio::test]
 async fn the_shipped_example_holds_an_upgrade_until_its_job_is_complete() {
     let mut file: Value =
         serde_saphyr::from_str(include_str!("../../../examples/lifecycle-hooks/watchers.yaml")).unwrap();
