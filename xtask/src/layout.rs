@@ -52,9 +52,10 @@ async fn called(binary: &Path, cluster: &ControlPlane, top: &str, entry: &str) -
     Ok(calls.lines().filter_map(|line| pattern(line.strip_prefix("fn=")?)).collect())
 }
 
-/// The start of a mangled Rust name, a `*`, and its end, which is mostly a hash.
+/// The start of a Rust function's or the allocator's name, a `*`, and its end, which is mostly a hash.
 fn pattern(symbol: &str) -> Option<String> {
-    let symbol = symbol.split('\'').next().filter(|symbol| symbol.starts_with("_ZN") || symbol.starts_with("_R"))?;
+    let is_ours = |symbol: &&str| ["_ZN", "_R", "mi_", "_mi_"].iter().any(|start| symbol.starts_with(start));
+    let symbol = symbol.split('\'').next().filter(is_ours)?;
     let (name, end) = symbol.rsplit_once("17h").unwrap_or((symbol, ""));
     Some(format!("{}*{}", &name[..name.len().min(PREFIX_LEN)], end.get(..8).unwrap_or_default()))
 }
