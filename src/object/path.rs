@@ -26,20 +26,9 @@ pub(crate) enum Segment {
 impl Path {
     /// The JSON text of every value at this path.
     pub fn select<'a>(&self, json: &'a str) -> Vec<&'a str> {
-        self.0.iter().fold(vec![json], |values, segment| {
-            let mut found = Vec::new();
-            for value in values {
-                match segment {
-                    Segment::Field(name) if value.starts_with('[') => {
-                        found.extend(scan::items(value).filter_map(|item| scan::member(item, name)));
-                    }
-                    Segment::Field(name) => found.extend(scan::member(value, name)),
-                    Segment::Index(index) => found.extend(scan::items(value).nth(*index)),
-                    Segment::Each => found.extend(scan::items(value).chain(scan::members(value).map(|m| m.value))),
-                }
-            }
-            found
-        })
+        let mut found = Vec::new();
+        collect(&mut found, json, &self.0);
+        found
     }
 
     /// Whether one of the two paths lies within the other, list positions aside.
@@ -53,18 +42,35 @@ impl Path {
     }
 }
 
+/// `text` starts with a value, and may run on past its end.
+fn collect<'a>(found: &mut Vec<&'a str>, text: &'a str, path: &[Segment]) {
+    let Some((segment, rest)) = path.split_first() else { return found.push(scan::first_value(text)) };
+    let mut enter = |inner: Option<&'a str>| inner.into_iter().for_each(|inner| collect(found, inner, rest));
+    match segment {
+        Segment::Field(name) if text.starts_with('[') => {
+            scan::items(text).for_each(|item| enter(scan::seek(item, name)))
+        }
+        Segment::Field(name) => enter(scan::seek(text, name)),
+        Segment::Index(index) => enter(scan::items(text).nth(*index)),
+        Segment::Each => {
+            scan::items(text).chain(scan::members(text).map(|member| member.value)).map(Some).for_each(enter)
+        }
+    }
+}
+
 /// `json` with only the named paths and the parents of theirs that exist. Unnamed list items become `null`.
 pub(crate) fn project(json: &str, paths: &[Path]) -> String {
-    let mut out = String::new();
+    let mut out = String::with_capacity(json.len().min(128));
     copy(&mut out, json, &paths.iter().map(|path| path.0.as_slice()).collect::<Vec<_>>(), false);
     out
 }
 
+/// `value` may run on past its end, as for [`collect`].
 fn copy(out: &mut String, value: &str, paths: &[&[Segment]], in_list: bool) {
     // A list within a list is kept whole, so that the object's depth cannot become our recursion's.
     let is_list = value.starts_with('[') && !in_list;
     if paths.iter().any(|path| path.is_empty()) || !(is_list || value.starts_with('{')) {
-        return out.push_str(value);
+        return out.push_str(scan::first_value(value));
     }
     let mut inner = Vec::new();
     if is_list {
@@ -82,17 +88,24 @@ fn copy(out: &mut String, value: &str, paths: &[&[Segment]], in_list: bool) {
         return out.push(']');
     }
     out.push('{');
-    for member in scan::members(value) {
-        let key = scan::string(member.key).unwrap_or_default();
+    let (mut rest, mut unmet) = (&value[1..], paths.len());
+    while let Some(key) = scan::take(&mut rest) {
+        let name = scan::string(key).unwrap_or_default();
         inner.clear();
-        inner.extend(paths.iter().filter_map(|path| match &path[0] {
-            Segment::Field(name) if *name == key => Some(&path[1..]),
-            Segment::Each => Some(&path[1..]),
-            _ => None,
-        }));
+        for path in paths {
+            match &path[0] {
+                Segment::Field(field) if *field == name => unmet = unmet.saturating_sub(1),
+                Segment::Each => {}
+                _ => continue,
+            }
+            inner.push(&path[1..]);
+        }
         if !inner.is_empty() {
-            scan::push_key(out, member.key);
-            copy(out, member.value, &inner, false);
+            scan::push_key(out, key);
+            copy(out, scan::skip_separators(rest), &inner, false);
+        }
+        if unmet == 0 || scan::take(&mut rest).is_none() {
+            break;
         }
     }
     out.push('}');
@@ -187,6 +200,7 @@ impl JsonSchema for Path {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use serde_json::Value;
 
     use super::*;
     use crate::object::scan::tests::{awkward_json, seeded};
@@ -212,6 +226,19 @@ mod tests {
     fn projection_keeps_named_paths_only() {
         let paths = ["labels.d", "containers[*].n", "absent.x"].map(|path| path.parse().unwrap());
         assert_eq!(project(POD, &paths), r#"{"labels":{"d":"y"},"containers":[{"n":1},{}]}"#);
+        let overlapping = ["labels.d", "labels.d", "*.absent", "labels"].map(|path| path.parse().unwrap());
+        assert_eq!(project(POD, &overlapping), r#"{"labels":{"a.b/c":"x","d":"y"},"containers":[{},{}]}"#);
+        assert_eq!(project(POD, &overlapping[..2]), r#"{"labels":{"d":"y"}}"#);
+    }
+
+    fn step<'a>(value: &'a Value, segment: &Segment) -> Vec<&'a Value> {
+        match (value, segment) {
+            (Value::Array(items), Segment::Field(name)) => items.iter().filter_map(|item| item.get(name)).collect(),
+            (_, Segment::Field(name)) => value.get(name).into_iter().collect(),
+            (_, Segment::Index(index)) => value.get(index).into_iter().collect(),
+            (Value::Array(items), Segment::Each) => items.iter().collect(),
+            (_, Segment::Each) => value.as_object().into_iter().flat_map(|map| map.values()).collect(),
+        }
     }
 
     proptest! {
@@ -225,11 +252,21 @@ mod tests {
         }
 
         #[test]
+        fn selection_agrees_with_a_tree(value in awkward_json(), path in r"(\[\*\]|\[0\]|\[1\]|\['a'\]){1,3}") {
+            let (path, text): (Path, _) = (path.parse().unwrap(), value.to_string());
+            let selected: Vec<Value> = path.select(&text).iter().map(|found| found.parse().unwrap()).collect();
+            let expected = path.0.iter().fold(vec![&value], |values, segment| {
+                values.into_iter().flat_map(|value| step(value, segment)).collect()
+            });
+            prop_assert_eq!(selected.iter().collect::<Vec<_>>(), expected);
+        }
+
+        #[test]
         fn projection_is_json_and_keeps_what_the_path_selects(value in awkward_json(), path in r"(\[\*\]|\[0\]|\[.a.\]){1,3}") {
             if let Ok(path) = path.parse::<Path>() {
                 let text = value.to_string();
                 let projected = project(&text, std::slice::from_ref(&path));
-                prop_assert!(serde_json::from_str::<serde_json::Value>(&projected).is_ok());
+                prop_assert!(serde_json::from_str::<Value>(&projected).is_ok());
                 prop_assert_eq!(path.select(&projected), path.select(&text));
             }
         }

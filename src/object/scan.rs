@@ -119,6 +119,11 @@ pub(crate) fn take<'a>(rest: &mut &'a str) -> Option<&'a str> {
     Some(value)
 }
 
+/// The value that `text` starts with. A number or a word may be all of it.
+pub(crate) fn first_value(text: &str) -> &str {
+    take(&mut { text }).unwrap_or(text)
+}
+
 pub(crate) fn skip_separators(text: &str) -> &str {
     &text[separator_len(text.as_bytes())..]
 }
@@ -215,7 +220,7 @@ pub(crate) mod tests {
         leaf.prop_recursive(4, 30, 5, move |inner| {
             prop_oneof![
                 prop::collection::vec(inner.clone(), 0..5).prop_map(Value::from),
-                prop::collection::btree_map(text(), inner, 0..5).prop_map(|map| json!(map)),
+                prop::collection::btree_map(prop_oneof!["a", text()], inner, 0..5).prop_map(|map| json!(map)),
             ]
         })
     }
