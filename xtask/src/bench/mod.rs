@@ -69,10 +69,10 @@ impl Options {
         }
         let crwatcher = self.binary.release()?;
         if !scenes.is_empty() {
-            let peer = self
-                .peer
-                .clone()
-                .map_or_else(|| cargo::build(&["--package=peer", "--profile=peer", "--bin=peer"]), Ok)?;
+            let peer = self.peer.as_ref().map_or_else(
+                || cargo::build(&["--package=peer", "--profile=peer", "--bin=peer"]),
+                |path| Ok(std::path::absolute(path)?),
+            )?;
             let programs = Programs { crwatcher: crwatcher.clone(), peer };
             Bench { options: self, programs, table: Table::default() }.play(&scenes).await?;
         }
