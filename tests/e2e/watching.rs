@@ -5,6 +5,11 @@ use testkit::{ControlPlane, Crd, Proxy, Request};
 
 use crate::support::{app, configmaps, data, story, watcher};
 
+/// Any list but the look at the server's version that follows a slow start of a watch.
+fn reads_objects(request: &Request) -> bool {
+    request.is_list() && request.param("limit").as_deref() != Some("1")
+}
+
 #[tokio::test]
 async fn adds_updates_and_deletes_arrive_in_the_documented_form() {
     let maps = configmaps().await;
@@ -124,7 +129,7 @@ async fn resync_comes_from_memory_with_fresh_ids_and_bypasses_changes() {
     assert_eq!(story(&events[..3]), ["added a list", "updated a resync", "updated a resync"]);
     assert_eq!(events[1]["old"], events[1]["object"]);
     assert_ne!(events[1]["id"], events[2]["id"]);
-    assert_eq!(proxy.count(Request::is_full_list), 1);
+    assert_eq!(proxy.count(reads_objects), 1);
 }
 
 #[tokio::test]
@@ -155,11 +160,7 @@ async fn equal_queries_share_a_watch_and_each_entry_keeps_its_own_shape() {
     let first_watches = proxy.matching(Request::is_watch);
     let kinds: std::collections::HashSet<_> =
         first_watches.iter().map(|watch| watch.header("accept").map(str::to_owned)).collect();
-    assert_eq!(
-        (proxy.count(Request::is_full_list), kinds.len()),
-        (2, 2),
-        "one watch for whole objects, and one for metadata"
-    );
+    assert_eq!((proxy.count(reads_objects), kinds.len()), (2, 2), "one watch for whole objects, and one for metadata");
 }
 
 #[tokio::test]
