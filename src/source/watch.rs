@@ -294,7 +294,7 @@ fn read_frame(
             version.and_then(scan::string).inspect(|version| (**version).clone_into(position));
             return Ok(true);
         }
-        "ERROR" => return Err(ApiError::from_status(None, scan::take(&mut { object }).unwrap_or("").as_bytes(), None)),
+        "ERROR" => return Err(ApiError::from_status(None, scan::first_value(object).as_bytes(), None)),
         _ => return Err(malformed("a watch event has no known type")),
     };
     batch.add(ingest, object, |object| Change { kind, object })?.clone_into(position);

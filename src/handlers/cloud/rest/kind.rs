@@ -21,8 +21,7 @@ use crate::{
     handlers::cloud::{
         Consistency, Listed, Mark, Observed, Owner, Phase, ProviderError, ProviderResult, Request, Resources, Wanted,
     },
-    reconcile::drop_nulls,
-    reconcile::merge_patch,
+    reconcile::{drop_nulls, merge_patch},
     settings::{HumanDuration, Invalid},
     transport::{excerpt, http::HttpMethod},
 };
